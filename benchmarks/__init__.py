@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios to a plain step. Run `python -m benchmarks [suite ...]`."""

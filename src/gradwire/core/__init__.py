@@ -1,0 +1,1 @@
+"""What every feature shares: errors, handles, names, parameter slots and module calls."""

@@ -1,0 +1,110 @@
+"""The one way into a module's calls: an instance-level `forward` that runs interceptors.
+
+Unlike a pair of hooks, an interceptor keeps its state in locals, so threads and nested calls
+cannot mix it up and `finally` runs on Ctrl-C. It also leaves `nn.Module`'s fast call path on,
+and makes `torch.compile` recompile when it comes or goes.
+"""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwire.core.errors import GradwireError
+from gradwire.core.plain import lift, overlay
+
+Proceed = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Interceptor = Callable[[Proceed, tuple[Any, ...], dict[str, Any]], Any]
+"""`interceptor(proceed, args, kwargs)` calls `proceed(args, kwargs)` and returns the output."""
+
+_CHAIN = "_gradwire_chain"
+
+
+class Depth(IntEnum):
+    """Where an interceptor stands around the module's `forward`, outermost first."""
+
+    ROUTING = 0
+    CAPTURE = 1
+    RULES = 2
+
+
+class _Chain:
+    """A module's interceptors, and the `forward` that they surround."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.replaced = vars(module).get("forward")
+        self.entries: list[tuple[int, Interceptor]] = []
+        self.run: Proceed = self.call
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        # Looked up each time: lazy modules, parametrizations and FSDP change the class.
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def link(self) -> None:
+        run: Proceed = self.call
+        for _, interceptor in reversed(self.entries):
+            run = functools.partial(interceptor, run)
+        self.run = run
+
+
+@functools.cache
+def _code_for(kind: type, code: types.CodeType) -> types.CodeType:
+    # Dynamo caches and limits compilations per code object, so each class gets its own.
+    return code.replace(co_name=f"{kind.__name__}_forward")
+
+
+def _forward_for(chain: _Chain) -> types.MethodType:
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self is not chain.module:  # a copy, reached through another library's wrapper
+            return type(self).forward(self, *args, **kwargs)
+        return chain.run(args, kwargs)
+
+    forward.__code__ = _code_for(type(chain.module), forward.__code__)
+    # Trainers read the signature to choose which columns to pass.
+    with contextlib.suppress(TypeError, ValueError):
+        signature = inspect.signature(chain.module.forward)
+        first = inspect.Parameter("module_", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = signature.replace(
+            parameters=[first, *signature.parameters.values()]
+        )
+    return types.MethodType(forward, chain.module)
+
+
+def intercept(module: nn.Module, interceptor: Interceptor, depth: int) -> Callable[[], None]:
+    """Run `interceptor` around each call of `module.forward`, and return what undoes that.
+
+    At one depth, a later interceptor stands inside an earlier one. A call in progress keeps the
+    interceptors that it started with.
+    """
+    if isinstance(module, torch.jit.ScriptModule):
+        raise GradwireError(
+            f"{module.original_name} is TorchScript, whose calls gradwire cannot see. "
+            "Attach to the eager model, or use torch.compile."
+        )
+    chain: _Chain = vars(module).get(_CHAIN) or _Chain(module)
+    if not chain.entries:
+        overlay(module, _CHAIN, chain)
+        overlay(module, "forward", _forward_for(chain))
+    entry = (depth, interceptor)
+    chain.entries = sorted([*chain.entries, entry], key=lambda e: e[0])
+    chain.link()
+
+    def undo() -> None:
+        if not any(e is entry for e in chain.entries):
+            return
+        chain.entries = [e for e in chain.entries if e is not entry]
+        chain.link()
+        if not chain.entries:
+            lift(module, "forward")
+            lift(module, _CHAIN)
+
+    return undo

@@ -1,0 +1,44 @@
+"""The user's own names for modules, whatever wrappers PyTorch has put around them."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from gradwire.core.errors import SelectionError
+from gradwire.core.private.modules import own_children, wrapped_by
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """Strip DDP, `DataParallel`, `torch.compile` and checkpoint wrappers."""
+    if not isinstance(module, nn.Module):
+        raise SelectionError(
+            f"Expected a torch.nn.Module as the model, got {type(module).__name__}. "
+            "Pass the model first."
+        )
+    while (inner := wrapped_by(module)) is not None:
+        module = inner
+    return module
+
+
+def named_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield `(name, module)` from the root down. A shared module comes once per name."""
+    return _walk(unwrap(model), prefix, ())
+
+
+def _walk(module: nn.Module, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, nn.Module]]:
+    if id(module) in above:  # a child that refers back to its parent
+        return
+    yield name, module
+    for key, child in own_children(module).items():
+        if child is not None:
+            yield from _walk(unwrap(child), join(name, key), (*above, id(module)))
+
+
+def join(prefix: str, name: str) -> str:
+    """Join two parts of a dotted name."""
+    return f"{prefix}.{name}" if prefix else name
+
+
+def describe(name: str, module: nn.Module) -> str:
+    """Name a module in a message."""
+    return f"{name!r} ({type(module).__name__})" if name else f"the model ({type(module).__name__})"
