@@ -57,9 +57,9 @@ class _Chain:
 
 
 @functools.cache
-def _code_for(kind: type, code: types.CodeType) -> types.CodeType:
+def _code_for(kind: str, code: types.CodeType) -> types.CodeType:
     # Dynamo caches and limits compilations per code object, so each class gets its own.
-    return code.replace(co_name=f"{kind.__name__}_forward")
+    return code.replace(co_name=f"{kind}_forward")
 
 
 def _forward_for(chain: _Chain) -> types.MethodType:
@@ -68,7 +68,7 @@ def _forward_for(chain: _Chain) -> types.MethodType:
             return type(self).forward(self, *args, **kwargs)
         return chain.run(args, kwargs)
 
-    forward.__code__ = _code_for(type(chain.module), forward.__code__)
+    forward.__code__ = _code_for(type(chain.module).__qualname__, forward.__code__)
     # Trainers read the signature to choose which columns to pass.
     with contextlib.suppress(TypeError, ValueError):
         signature = inspect.signature(chain.module.forward)
