@@ -8,12 +8,36 @@ from gradwire.core.errors import (
     SelectionError,
 )
 from gradwire.core.handles import Handle
+from gradwire.selection import (
+    REST,
+    AttentionLayout,
+    MLPLayout,
+    complement,
+    entries,
+    heads,
+    hidden_units,
+    in_features,
+    out_features,
+    register_layout,
+    select,
+)
 
 __all__ = [
+    "REST",
+    "AttentionLayout",
     "GradwireError",
     "GradwireWarning",
     "Handle",
+    "MLPLayout",
     "RoutingError",
     "RuleError",
     "SelectionError",
+    "complement",
+    "entries",
+    "heads",
+    "hidden_units",
+    "in_features",
+    "out_features",
+    "register_layout",
+    "select",
 ]

@@ -37,7 +37,22 @@ class Cover:
     def count(self) -> int:
         """Return the number of entries."""
         mask, total = self.mask(), torch.Size(self.shape).numel()
-        return int(mask.sum()) * (total // mask.numel()) if total else 0
+        return int(mask.count_nonzero()) * (total // mask.numel()) if total else 0
+
+    def smallest(self) -> "Cover | None":
+        """Return the same entries in their smallest form, or `None` if there are none."""
+        count, total = self.count(), torch.Size(self.shape).numel()
+        if count in (0, total):
+            return Cover(self.shape) if count else None
+        if self.dim is not None:
+            return self
+        mask = self.mask()
+        for dim, length in enumerate(self.shape):
+            if count % (total // length) == 0:
+                line = mask[tuple(slice(None) if d == dim else 0 for d in range(mask.ndim))]
+                if torch.equal(Cover(self.shape, dim, line).mask().expand(self.shape), mask):
+                    return Cover(self.shape, dim, line.to("cpu", copy=True))
+        return self
 
     def __or__(self, other: Self) -> "Cover":
         if self.whole or other.whole:

@@ -1,0 +1,25 @@
+"""Saying where: from a `where` to modules, and from a region to parameter entries."""
+
+from gradwire.selection.blocks import heads, hidden_units
+from gradwire.selection.features import in_features, out_features
+from gradwire.selection.layouts import AttentionLayout, MLPLayout
+from gradwire.selection.regions import REST, Region, complement, entries, resolve
+from gradwire.selection.table import register_layout
+from gradwire.selection.where import Where, select
+
+__all__ = [
+    "REST",
+    "AttentionLayout",
+    "MLPLayout",
+    "Region",
+    "Where",
+    "complement",
+    "entries",
+    "heads",
+    "hidden_units",
+    "in_features",
+    "out_features",
+    "register_layout",
+    "resolve",
+    "select",
+]

@@ -1,0 +1,132 @@
+"""The hidden units of MLP blocks and the heads of attention blocks."""
+
+from torch import nn
+
+from gradwire.core.errors import SelectionError, suggest
+from gradwire.core.names import describe, join, named_modules
+from gradwire.core.private.modules import own_parameters
+from gradwire.selection.dataflow import traced_layout
+from gradwire.selection.features import Axis, Side, axes, width
+from gradwire.selection.index import Chosen, Index
+from gradwire.selection.layouts import AttentionLayout, MLPLayout
+from gradwire.selection.regions import Inventory, Part, Pieces
+from gradwire.selection.table import Layout, lookup
+from gradwire.selection.where import Where, among
+
+
+def _axes_at(inventory: Inventory, name: str, path: str, side: Side) -> list[Axis]:
+    full = join(name, path)
+    if full in inventory.modules:
+        return axes(full, inventory.modules[full], side)
+    parent, _, attribute = full.rpartition(".")
+    if full not in inventory.by_name:
+        known = [*inventory.modules, *inventory.by_name]
+        raise SelectionError(
+            f"The layout of {describe(name, inventory.modules[name])} names {full!r}, which is "
+            f"neither a layer nor a real parameter.{suggest(full, known)}"
+        )
+    owner = inventory.modules[parent]
+    parameter = own_parameters(owner)[attribute]
+    assert parameter is not None
+    last = side == "in" or parameter.ndim == 1 or "bias" in attribute
+    return [Axis(owner, attribute, -1 if last else -2)]
+
+
+class _Units(Part):
+    """Whole units of each selected block, from their first weights to their last."""
+
+    function = "hidden_units"
+    noun = "hidden units"
+    sort = "MLPLayout"
+
+    def __init__(self, where: Where, index: Index) -> None:
+        self.where, self.index = where, Chosen(index)
+
+    def listed(self, block: nn.Module) -> Layout | None:
+        return lookup(block, MLPLayout)
+
+    def layout(self, block: nn.Module) -> Layout | None:
+        return self.listed(block) or traced_layout(block)
+
+    def pieces(self, inventory: Inventory) -> Pieces:
+        for name, block in among(inventory.modules, self.where).items():
+            if (layout := self.layout(block)) is None:
+                raise self._unknown(inventory, name)
+            yield from self._of_block(inventory, name, layout)
+
+    def _of_block(self, inventory: Inventory, name: str, layout: Layout) -> Pieces:
+        label = describe(name, inventory.modules[name])
+        readers = _axes_at(inventory, name, layout.out_of, "in")
+        read = width(inventory, label, readers)
+        if not (count := layout.count(read)):
+            raise self._misfit(label, f"{layout.out_of!r} has {read} inputs", layout)
+        flags, size = self.index.flags(count, f"{self.noun} of {label}"), read // count
+        for axis in readers:
+            yield from axis.piece(inventory, flags.repeat_interleave(size))
+        for path in layout.paths():
+            writers = _axes_at(inventory, name, path, "out")
+            written = width(inventory, label, writers)
+            if (rows := layout.spread(path, flags, size, written)) is None:
+                found = f"{path!r} has {written} outputs and {layout.out_of!r} has {read} inputs"
+                raise self._misfit(label, found, layout)
+            for axis in writers:
+                yield from axis.piece(inventory, rows)
+
+    def _misfit(self, label: str, found: str, layout: Layout) -> SelectionError:
+        return SelectionError(
+            f"Cannot find the {self.noun} of {label}: {found}, which does not fit {layout}. "
+            f"Shapes do not tell how a projection is fused: state it with gw.register_layout."
+        )
+
+    def _unknown(self, inventory: Inventory, name: str) -> SelectionError:
+        block = inventory.modules[name]
+        parent = name.rpartition(".")[0]
+        near = [*named_modules(block, name), (parent, inventory.modules[parent])]
+        known = next((n for n, module in near if self.listed(module)), None)
+        hint = "" if known is None else f"It knows {describe(known, inventory.modules[known])}. "
+        return SelectionError(
+            f"gradwire does not know how {describe(name, block)} lays out its {self.noun}. {hint}"
+            f"Describe the block with gw.register_layout({type(block).__name__}, "
+            f"gw.{self.sort}(...)), or list gw.out_features and gw.in_features of its layers."
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.function}({self.where!r}, {self.index!r})"
+
+
+class _Heads(_Units):
+    function = noun = "heads"
+    sort = "AttentionLayout"
+
+    def listed(self, block: nn.Module) -> Layout | None:
+        return lookup(block, AttentionLayout)
+
+    def layout(self, block: nn.Module) -> Layout | None:
+        return self.listed(block)
+
+
+def hidden_units(where: Where, index: Index) -> Part:
+    """Return the region of some units of each selected MLP block, plain, gated or fused.
+
+    It holds the weights and biases into those units, and the weights out of them.
+
+    Args:
+        where: The blocks: modules that hold both the layers into the units and the one out.
+            A block of unknown layout is refused when the region is used; see `register_layout`.
+        index: An int, slice, range, list, or integer or bool array. It is copied now.
+    """
+    return _Units(where, index)
+
+
+def heads(where: Where, index: Index) -> Part:
+    """Return the region of some heads of each selected attention block.
+
+    It holds their query, key and value weights and biases, and the output weights that read them.
+    A key or value that a group of heads shares is included only if the whole group is named.
+
+    Args:
+        where: The blocks: modules that hold all four projections. A block of unknown layout is
+            refused when the region is used; see `register_layout`.
+        index: The query heads: an int, slice, range, list, or integer or bool array.
+    """
+    return _Heads(where, index)

@@ -1,0 +1,182 @@
+"""Which entries of a layer make each output, and which read each input."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from torch import Tensor, nn
+
+from gradwire.core.cover import Cover
+from gradwire.core.errors import SelectionError
+from gradwire.core.names import describe, join, named_modules
+from gradwire.core.private.modules import own_parameters
+from gradwire.selection.index import Chosen, Index
+from gradwire.selection.regions import Inventory, Part, Pieces, shape_of
+from gradwire.selection.where import Where, among
+
+Side: TypeAlias = Literal["in", "out"]
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The axis of one parameter along which a layer's features lie."""
+
+    module: nn.Module
+    attribute: str
+    dim: int
+    groups: int = 1
+    """Above 1, axis 0 is cut into groups, and `dim` holds only each group's own features."""
+
+    def length(self, inventory: Inventory) -> int:
+        """Return the number of features."""
+        return shape_of(inventory.by_place[self.module, self.attribute])[self.dim] * self.groups
+
+    def piece(self, inventory: Inventory, flags: Tensor) -> Pieces:
+        """Yield the entries of the flagged features."""
+        slot = inventory.by_place[self.module, self.attribute]
+        shape = shape_of(slot)
+        if self.groups == 1:
+            yield slot, Cover(shape, self.dim % len(shape), flags)
+        else:
+            rows = flags.view(self.groups, -1).repeat_interleave(shape[0] // self.groups, 0)
+            yield (
+                slot,
+                Cover(shape, None, rows.view(*shape[:2], *[1] * len(shape[2:])).expand(shape)),
+            )
+
+
+def kinds(module: nn.Module) -> list[str]:
+    """Name the module's class and its bases, so that no optional library has to be imported."""
+    return [f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(module).__mro__]
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether the module is a norm whose parameters, if any, hold one number for each feature."""
+    shapes = {None if nn.parameter.is_lazy(p) else p.shape for p in module.parameters()}
+    named = any(kind.rstrip("123d").endswith(("Norm", "NormBase")) for kind in kinds(module))
+    return named and len(shapes) <= 1 and all(s is None or len(s) == 1 for s in shapes)
+
+
+def is_projection(module: nn.Module) -> bool:
+    """Whether the module is a linear layer or a convolution, with or without adapters."""
+    if "peft.BaseTunerLayer" in kinds(module):
+        return is_projection(module.get_submodule("base_layer"))
+    linear = isinstance(module, (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED))
+    return linear or "transformers.Conv1D" in kinds(module)
+
+
+def _weight_dims(module: nn.Module) -> dict[Side, int] | None:
+    if isinstance(module, (nn.Linear, *_CONVOLUTIONS)):
+        return {"out": 0, "in": 1}
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag, *_TRANSPOSED)):
+        return {"out": 1, "in": 0}
+    if "transformers.Conv1D" in kinds(module):
+        return {"out": 1, "in": 0}
+    if is_norm(module) or isinstance(module, nn.PReLU):
+        return {"out": 0, "in": 0}
+    return None
+
+
+def axes(name: str, module: nn.Module, side: Side) -> list[Axis]:
+    """List where a layer keeps its input or output features, or refuse the layer."""
+    if "peft.LoraLayer" in kinds(module):
+        return list(_lora_axes(name, module, side))
+    if "peft.ModulesToSaveWrapper" in kinds(module):
+        copies = [module.get_submodule("original_module")]
+        copies += module.get_submodule("modules_to_save").children()
+        return [axis for layer in copies for axis in axes(name, layer, side)]
+    real = [join(name, key) for key, _ in module.named_parameters()]
+    dims = _weight_dims(module)
+    if dims is None or not real:
+        inner = [n for n, m in named_modules(module, name) if m is not module and _weight_dims(m)]
+        fix = f"Name a layer inside it, such as {inner[0]!r}" if inner else "Name another layer"
+        raise SelectionError(
+            f"{describe(name, module)} is not a layer with parameters whose {side}put features "
+            f"gradwire knows. {fix}, or use gw.entries with a mask."
+        )
+    own = {key for key, value in own_parameters(module).items() if value is not None}
+    if "weight" not in own or len(real) > len(own & {"weight", "bias"}):
+        raise SelectionError(
+            f"{describe(name, module)} computes its weight, or has parameters besides a weight "
+            f"and a bias, so its features are not entries of one parameter. Its real parameters "
+            f"are {', '.join(map(repr, real))}: use gw.entries on those."
+        )
+    grouped = isinstance(module, _CONVOLUTIONS + _TRANSPOSED) and dims[side] == 1
+    found = [Axis(module, "weight", dims[side], vars(module)["groups"] if grouped else 1)]
+    if side == "out" and "bias" in own:
+        found.append(Axis(module, "bias", 0))
+    return found
+
+
+def _lora_axes(name: str, module: nn.Module, side: Side) -> Iterator[Axis]:
+    for key, child in module.named_children():
+        if key == "base_layer":
+            yield from axes(join(name, key), child, side)
+        elif key in ("lora_A", "lora_B"):
+            if (key == "lora_B") == (side == "out"):
+                for adapter, layer in child.named_children():
+                    yield from axes(join(name, f"{key}.{adapter}"), layer, side)
+        elif key in ("lora_embedding_A", "lora_embedding_B"):
+            if (key == "lora_embedding_B") == (side == "out"):
+                yield from (Axis(child, a, int(side == "in")) for a in own_parameters(child))
+        elif key == "lora_magnitude_vector":
+            if side == "out":
+                for layer in child.children():  # a convolution's has the shape (1, out, 1, ...)
+                    yield Axis(layer, "weight", int(layer.get_parameter("weight").ndim > 1))
+        elif next(child.parameters(), None) is not None:
+            raise SelectionError(
+                f"{describe(name, module)} has an adapter part, {key!r}, whose layout gradwire "
+                "does not know. Use gw.entries on its parameters."
+            )
+
+
+def width(inventory: Inventory, label: str, found: list[Axis]) -> int:
+    """Return the number of features that all of a layer's axes agree on."""
+    lengths = {axis.length(inventory) for axis in found}
+    if len(lengths) != 1:
+        raise SelectionError(
+            f"The parameters of {label} disagree on its number of features: {sorted(lengths)}. "
+            "Use gw.entries on each."
+        )
+    return lengths.pop()
+
+
+class _Features(Part):
+    def __init__(self, side: Side, where: Where, index: Index) -> None:
+        self.side: Side = side
+        self.where, self.index = where, Chosen(index)
+
+    def pieces(self, inventory: Inventory) -> Pieces:
+        for name, module in among(inventory.modules, self.where).items():
+            found, label = axes(name, module, self.side), describe(name, module)
+            what = f"{self.side}put features of {label}"
+            flags = self.index.flags(width(inventory, label, found), what)
+            for axis in found:
+                yield from axis.piece(inventory, flags)
+
+    def __repr__(self) -> str:
+        return f"{self.side}_features({self.where!r}, {self.index!r})"
+
+
+def out_features(where: Where, index: Index) -> Part:
+    """Return the region of some output units or channels: their weights and their biases.
+
+    Args:
+        where: Linear layers, convolutions, embeddings, norms, Hugging Face `Conv1D` layers, or
+            any of these under LoRA, whose adapter rows then count too.
+        index: An int, slice, range, list, or integer or bool array. It is copied now.
+    """
+    return _Features("out", where, index)
+
+
+def in_features(where: Where, index: Index) -> Part:
+    """Return the region of the weights that read some inputs: for an embedding, tokens' rows.
+
+    Args:
+        where: The layers, as for `out_features`.
+        index: An int, slice, range, list, or integer or bool array. It is copied now.
+    """
+    return _Features("in", where, index)

@@ -1,0 +1,96 @@
+"""How a block lays out its hidden units or its heads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import SelectionError
+
+
+@dataclass(frozen=True)
+class MLPLayout:
+    """Where an MLP block keeps its hidden units.
+
+    A path is the dotted name, within the block, of a layer or of a bare parameter. A bare weight
+    is read as `F.linear` reads it, `(..., out, in)`; a bare bias has "bias" in its name.
+
+    Attributes:
+        into: The paths that compute the units: one for a plain MLP, two for a gated one.
+        out_of: The path that reads the units.
+        fused: How many projections each of `into` holds: 2 for a fused gate and value.
+        interleaved: Whether a fused layer goes unit by unit, and not projection by projection.
+    """
+
+    into: str | Sequence[str]
+    out_of: str
+    fused: int = 1
+    interleaved: bool = False
+
+    def paths(self) -> list[str]:
+        """Return the paths of `into`."""
+        return [self.into] if isinstance(self.into, str) else list(self.into)
+
+    def count(self, width: int) -> int | None:
+        """Return the number of units, given the number of inputs of `out_of`."""
+        return width
+
+    def spread(self, path: str, flags: Tensor, size: int, width: int) -> Tensor | None:
+        """Flag the `width` outputs of `path` that belong to flagged units, if that width fits."""
+        if width != self.fused * len(flags):
+            return None
+        return flags.repeat_interleave(self.fused) if self.interleaved else flags.repeat(self.fused)
+
+
+@dataclass(frozen=True)
+class AttentionLayout:
+    """Where an attention block keeps its heads. Paths are as in `MLPLayout`.
+
+    Keys and values may have fewer heads than queries. Each then serves a run of consecutive query
+    heads, as in `scaled_dot_product_attention(enable_gqa=True)`.
+
+    Attributes:
+        into: For each path, the projections that it holds, in order: `"q"`, `"kv"`, `"qkv"`...
+        out_of: The path of the output projection.
+        heads: The number of query heads.
+        interleaved: Whether a fused layer goes head by head (with grouped queries, group by
+            group), and not projection by projection.
+    """
+
+    into: Mapping[str, str]
+    out_of: str
+    heads: int
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        held = set("".join(self.into.values()))
+        if held != set("qkv") or not all(self.into.values()):
+            raise SelectionError(
+                "`into` must say where each of 'q', 'k' and 'v' is, as in {'qkv_proj': 'qkv'}. "
+                f"Got {self.into!r}."
+            )
+
+    def paths(self) -> list[str]:
+        """Return the paths of `into`."""
+        return list(self.into)
+
+    def count(self, width: int) -> int | None:
+        """Return the number of heads, if it fits the number of inputs of `out_of`."""
+        return self.heads if self.heads > 0 and width % self.heads == 0 else None
+
+    def spread(self, path: str, flags: Tensor, size: int, width: int) -> Tensor | None:
+        """Flag the `width` outputs of `path` that belong to flagged heads, if that width fits."""
+        parts = self.into[path]
+        queries = parts.count("q")
+        others = len(parts) - queries
+        groups = (width // size - queries * self.heads) // others if others else self.heads
+        if groups <= 0 or self.heads % groups:
+            return None
+        if width != (queries * self.heads + others * groups) * size:
+            return None
+        members = flags.view(groups, -1)
+        columns = [members if part == "q" else members.all(1, keepdim=True) for part in parts]
+        if self.interleaved:
+            return torch.cat(columns, 1).flatten().repeat_interleave(size)
+        return torch.cat([column.flatten() for column in columns]).repeat_interleave(size)

@@ -1,0 +1,157 @@
+"""The table of known blocks."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+from torch import nn
+
+from gradwire.core.errors import SelectionError
+from gradwire.core.handles import Handle
+from gradwire.core.names import named_modules
+from gradwire.selection.features import is_projection, kinds
+from gradwire.selection.layouts import AttentionLayout, MLPLayout
+
+Layout: TypeAlias = MLPLayout | AttentionLayout
+Entry: TypeAlias = Layout | Callable[[Any], Layout | None]
+L = TypeVar("L", MLPLayout, AttentionLayout)
+
+
+def _multihead(block: nn.MultiheadAttention) -> AttentionLayout:
+    parts = {"in_proj_weight": "qkv", "in_proj_bias": "qkv", "bias_k": "k", "bias_v": "v"}
+    parts |= {f"{part}_proj_weight": part for part in "qkv"}
+    into = {path: part for path, part in parts.items() if getattr(block, path) is not None}
+    return AttentionLayout(into, "out_proj", block.num_heads)
+
+
+def _gpt2(block: Any) -> AttentionLayout:
+    into = {"q_attn": "q", "c_attn": "kv"} if block.is_cross_attention else {"c_attn": "qkv"}
+    return AttentionLayout(into, "c_proj", block.num_heads)
+
+
+def _timm(block: Any) -> AttentionLayout | None:
+    # timm has many classes of these names; the ones in `_TIMM_HOMES` share this layout.
+    if not any(kind.__module__ in _TIMM_HOMES for kind in type(block).__mro__):
+        return None
+    gate = {"gate": "q"} if getattr(block, "gate", None) is not None else {}
+    return AttentionLayout({"qkv": "qkv", **gate}, "proj", block.num_heads)
+
+
+_TIMM_HOMES = (
+    "timm.layers.attention",
+    "timm.models.vision_transformer",
+    "timm.models.swin_transformer",
+)
+_EXPERTS = MLPLayout("gate_up_proj", "down_proj", fused=2)
+
+# Nothing but the class tells how a fused projection is laid out. Keys are `library.Class`.
+_FUSED: dict[str, Entry] = {
+    "torch.MultiheadAttention": _multihead,
+    "transformers.GPT2Attention": _gpt2,
+    "transformers.GPTNeoXAttention": lambda block: AttentionLayout(
+        {"query_key_value": "qkv"}, "dense", block.config.num_attention_heads, interleaved=True
+    ),
+    "transformers.Phi3Attention": lambda block: AttentionLayout(
+        {"qkv_proj": "qkv"}, "o_proj", block.config.num_attention_heads
+    ),
+    "transformers.Phi3MLP": MLPLayout("gate_up_proj", "down_proj", fused=2),
+    "transformers.MixtralExperts": _EXPERTS,
+    "transformers.MixtralSparseMoeBlock": MLPLayout(
+        "experts.gate_up_proj", "experts.down_proj", fused=2
+    ),
+    "timm.Attention": _timm,
+    "timm.WindowAttention": _timm,
+    "timm.GluMlp": MLPLayout("fc1", "fc2", fused=2),
+}
+
+# Separate projections are known by their customary names, in any class. The last reads the rest.
+_MLP_NAMES = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("fc1", "fc2"),
+    ("fc1_g", "fc1_x", "fc2"),
+    ("fc_in", "fc_out"),
+    ("linear1", "linear2"),
+    ("lin1", "lin2"),
+    ("c_fc", "c_proj"),
+    ("dense_h_to_4h", "dense_4h_to_h"),
+    ("wi", "wo"),
+    ("wi_0", "wi_1", "wo"),
+    ("intermediate.dense", "output.dense"),
+)
+_ATTENTION_NAMES = (
+    ("q_proj", "k_proj", "v_proj", "o_proj"),
+    ("q_proj", "k_proj", "v_proj", "out_proj"),
+    ("q_proj", "k_proj", "v_proj", "dense"),
+    ("q_lin", "k_lin", "v_lin", "out_lin"),
+    ("q", "k", "v", "o"),
+    ("wq", "wk", "wv", "wo"),
+    ("self.query", "self.key", "self.value", "output.dense"),
+    ("attention.query", "attention.key", "attention.value", "output.dense"),
+)
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
+
+_registered: list[tuple[type[nn.Module], Entry]] = []
+
+
+class _Registration(Handle):
+    def __init__(self, row: tuple[type[nn.Module], Entry]) -> None:
+        super().__init__()
+        _registered.append(row)
+        self._undo.callback(_registered.remove, row)
+
+
+def register_layout(kind: type[nn.Module], layout: Entry) -> Handle:
+    """Teach `hidden_units` or `heads` a class of block, and its subclasses.
+
+    Args:
+        kind: The block's class. It may have one layout of each sort.
+        layout: An `MLPLayout` or `AttentionLayout`, or a function from the block to one. It takes
+            precedence over the built-in table and over earlier registrations.
+
+    Returns:
+        A handle whose `remove()` takes the layout out of the table again.
+    """
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise SelectionError(f"register_layout takes a module class first, got {kind!r}.")
+    if not (isinstance(layout, Layout) or callable(layout)):
+        raise SelectionError(
+            f"The layout of {kind.__name__} must be a gw.MLPLayout, a gw.AttentionLayout or a "
+            f"function that returns one, got {layout!r}."
+        )
+    return _Registration((kind, layout))
+
+
+def lookup(block: nn.Module, sort: type[L]) -> L | None:
+    """Return the block's layout of one sort, if the table has it."""
+    rows = [entry for kind, entry in reversed(_registered) if isinstance(block, kind)]
+    rows += [_FUSED[kind] for kind in kinds(block) if kind in _FUSED]
+    for row in rows:
+        if isinstance(layout := row(block) if callable(row) else row, sort):
+            return layout
+    return next((layout for layout in _by_names(block) if isinstance(layout, sort)), None)
+
+
+def _by_names(block: nn.Module) -> Iterator[Layout]:
+    layers = {name: m for name, m in named_modules(block) if is_projection(m)}
+    direct = {name for name in layers if "." not in name}
+
+    def fits(paths: tuple[str, ...]) -> bool:
+        # One more layer beside them, such as an `fc3`, may be part of the same computation.
+        return direct <= set(paths) <= layers.keys()
+
+    for paths in filter(fits, _MLP_NAMES):
+        yield MLPLayout(paths[:-1], paths[-1])
+    for paths in filter(fits, _ATTENTION_NAMES):
+        owner = block.get_submodule(paths[0].rpartition(".")[0])
+        # A matrix of the block's own could mix the heads. One number a head (a sink) cannot.
+        if (count := _head_count(owner, layers[paths[0]])) and all(
+            parameter.shape == (count,) for parameter in owner.parameters(recurse=False)
+        ):
+            yield AttentionLayout(dict(zip(paths[:3], "qkv", strict=True)), paths[3], count)
+
+
+def _head_count(owner: nn.Module, query: nn.Module) -> int | None:
+    for name in _HEAD_COUNTS:
+        if isinstance(count := getattr(owner, name, None), int):
+            return count
+    size, width = getattr(owner, "head_dim", None), getattr(query, "out_features", None)
+    return width // size if isinstance(size, int) and isinstance(width, int) else None
