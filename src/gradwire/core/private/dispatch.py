@@ -1,0 +1,96 @@
+"""Private parts of PyTorch's dispatch and autograd that routing relies on."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PASS_THROUGH_FUNCTIONS = ("RegisterPostBackwardFunction", "_DDPSink")
+"""PyTorch's own `autograd.Function`s whose backward leaves gradients as they are."""
+
+
+def registered_name(func: Any) -> str | None:
+    """Return `namespace::name` for an operator under `torch.ops`, else `None`."""
+    if isinstance(func, torch._ops.OpOverload):
+        func = func.overloadpacket
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return str(func._qualified_op_name)
+    return None
+
+
+def opened(func: FunctionType) -> Callable[..., Any]:
+    """Copy one of PyTorch's Python functions so that a mode sees the ops inside it instead."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = {**func.__globals__, **dict.fromkeys(checks, _never)}
+    del scope["__name__"]  # or Dynamo would look the globals up in the original module
+    twin = FunctionType(func.__code__, scope, func.__name__, func.__defaults__, func.__closure__)
+    twin.__kwdefaults__ = func.__kwdefaults__
+    return twin
+
+
+def _never(*_: Any) -> bool:
+    return False
+
+
+def off_the_stack(mode: object) -> AbstractContextManager[Any]:
+    """Take a torch function mode off the stack for a block, if it is the innermost one."""
+    on_top = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if on_top else nullcontext()
+
+
+def running_function() -> str | None:
+    """Return the name of the `autograd.Function` whose forward is running, if any."""
+    if torch._C._is_fwd_grad_enabled():  # `Function.apply` turns it off; `no_grad` does not
+        return None
+    apply = vars(torch.autograd.Function)["apply"].__func__.__code__
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not apply:
+        frame = frame.f_back
+    name = None if frame is None else frame.f_locals["cls"].__name__
+    return None if name == "CheckpointFunction" else name
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that `tensor` is a view of."""
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return a count that each in-place change of `tensor` or an alias raises."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def run_early(node: Any) -> None:
+    """Have the engine run `node` as soon as it is ready, as it does gradient accumulation."""
+    node._set_sequence_nr(2**64 - 2)
+
+
+def hook_first(tensor: Tensor, hook: Callable[[Tensor], None]) -> Callable[[], None]:
+    """Register a tensor hook ahead of those already there, and return what undoes that."""
+    handle = tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
+    hooks = tensor._backward_hooks
+    assert hooks is not None
+    # The engine reads insertion order, which `move_to_end` does not change.
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+    return handle.remove
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` as the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Record gradients, also inside a custom operator, where autograd is switched off."""
+    keys: Any = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(keys, key), False))
+        stack.enter_context(torch.enable_grad())
+        yield

@@ -1,0 +1,36 @@
+"""One call of an op."""
+
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    """An op's name and arguments, which may have come by position or by keyword."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def get(self, position: int, keyword: str, default: Any = None) -> Any:
+        """Return the argument that has this position or this keyword."""
+        if position < len(self.args):
+            return self.args[position]
+        if keyword == "dim" and "axis" in self.kwargs:  # PyTorch takes NumPy's spellings too
+            return self.kwargs["axis"]
+        if keyword == "keepdim" and "keepdims" in self.kwargs:
+            return self.kwargs["keepdims"]
+        return self.kwargs.get(keyword, default)
+
+    @property
+    def input(self) -> Any:
+        """The first argument."""
+        if self.args:
+            return self.args[0]
+        for keyword in ("input", "self", "x", "a", "A", "x1", "tensor"):
+            if keyword in self.kwargs:
+                return self.kwargs[keyword]
+        return None
+
+    def rest(self, keyword: str) -> tuple[Any, ...]:
+        """Return the arguments after the first, given one by one or as a sequence."""
+        given = self.args[1:] if len(self.args) > 1 else (self.kwargs.get(keyword, ()),)
+        return tuple(given[0]) if isinstance(given[0], (tuple, list)) else tuple(given)
