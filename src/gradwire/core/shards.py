@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -17,3 +18,36 @@ def gathered(tensor: Tensor) -> Tensor:
     """Return the whole of a tensor. For a sharded one, every rank must call this."""
     sharded: Any = tensor
     return sharded.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's entries, on the same storage, unseen by autograd."""
+    data: Any = tensor.data
+    if not is_sharded(data):
+        return tensor.data
+    with torch.no_grad():
+        shard: Tensor = data.to_local()
+    return shard
+
+
+def placement(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a key that is equal for tensors of one shape whose local entries correspond."""
+    sharded: Any = tensor
+    return (sharded.device_mesh, *sharded.placements) if is_sharded(tensor) else ()
+
+
+def shard_like(whole: Tensor, tensor: Tensor) -> Tensor:
+    """Cut this rank's part, without communication, from a tensor that broadcasts to `tensor`."""
+    if not is_sharded(tensor):
+        return whole.to(tensor.device)
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    mesh, *cuts = placement(tensor)
+    cuts = [
+        cut
+        if hasattr(cut, "dim") and whole.shape[cut.dim] == tensor.shape[cut.dim]
+        else Replicate()
+        for cut in cuts
+    ]
+    part = distribute_tensor(whole.contiguous(), mesh, cuts, src_data_rank=None)
+    return local(part).to(local(tensor).device)
