@@ -8,6 +8,7 @@ from gradwire.core.errors import (
     SelectionError,
 )
 from gradwire.core.handles import Handle
+from gradwire.holding import Hold, ablate, freeze, prune
 from gradwire.selection import (
     REST,
     AttentionLayout,
@@ -28,16 +29,20 @@ __all__ = [
     "GradwireError",
     "GradwireWarning",
     "Handle",
+    "Hold",
     "MLPLayout",
     "RoutingError",
     "RuleError",
     "SelectionError",
+    "ablate",
     "complement",
     "entries",
+    "freeze",
     "heads",
     "hidden_units",
     "in_features",
     "out_features",
+    "prune",
     "register_layout",
     "select",
 ]

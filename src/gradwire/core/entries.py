@@ -40,9 +40,7 @@ def zero_(tensor: Tensor, cover: Cover) -> None:
     data = local(tensor)
     if data.is_meta or not data.numel():
         return
-    if data.is_sparse:
-        tensor.detach().copy_(zeroed(tensor.detach(), cover))
-    elif cover.whole:
+    if cover.whole:
         data.zero_()
     elif cover.dim is not None:
         data.index_fill_(cover.dim, _marker(cover, tensor), 0)
@@ -94,3 +92,13 @@ def put_(tensor: Tensor, cover: Cover, copied: Tensor) -> None:
         bits.addcmul_(copied.view(bits.dtype).sub_(bits), _marker(cover, tensor))
     else:
         torch.where(_marker(cover, tensor), copied, data, out=data)
+
+
+def assign_(tensor: Tensor, cover: Cover, whole: Tensor) -> None:
+    """Give the entries their values in `whole`, a plain tensor of the full shape."""
+    if not tensor.is_meta and local(tensor).numel():
+        part = shard_like(whole.to(tensor.dtype), tensor)
+        if cover.dim is None:
+            put_(tensor, cover, part.clone())
+        else:
+            put_(tensor, cover, part.index_select(cover.dim, _marker(cover, tensor)))

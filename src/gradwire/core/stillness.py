@@ -98,10 +98,16 @@ def between_steps() -> Iterator[None]:
         yield
     finally:
         for optimizer in running if _guards else ():
-            step = _open.setdefault(optimizer, Step(optimizer))
-            step.trusted = False
+            step = _step_of(optimizer)
             if not (step.evaluating or step.ending):
+                step.trusted = False  # gradients may yet come, from a closure that began unguarded
                 _begin(step)
+
+
+def _step_of(optimizer: Optimizer) -> Step:
+    if optimizer not in _open:
+        _open[optimizer] = Step(optimizer)
+    return _open[optimizer]
 
 
 def _begin(step: Step) -> None:
@@ -128,7 +134,7 @@ def _before_step(
         return None
     if (interrupted := _open.pop(optimizer, None)) is not None:
         interrupted.abandon()
-    step = _open[optimizer] = Step(optimizer)
+    step = _step_of(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     # PyTorch's own optimizers evaluate a closure before they move anything.
     if not (callable(closure) and step.builtin):
@@ -137,9 +143,9 @@ def _before_step(
         return None
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        _enter_closure(step)
+        _enter_closure(optimizer)
         loss = closure(*args, **kwargs)
-        _leave_closure(step)
+        _leave_closure(optimizer)
         return loss
 
     if len(args) > 1:
@@ -148,22 +154,25 @@ def _before_step(
 
 
 @uncompiled
-def _enter_closure(step: Step) -> None:
-    step.restore()
-    step.evaluating = True
+def _enter_closure(optimizer: Optimizer) -> None:
+    if (step := _open.get(optimizer)) is not None:
+        step.restore()
+        step.evaluating = True
 
 
 @uncompiled
-def _leave_closure(step: Step) -> None:
-    step.evaluating = False
-    _begin(step)
+def _leave_closure(optimizer: Optimizer) -> None:
+    if _installed:  # the closure may have removed the last guard
+        step = _step_of(optimizer)
+        step.evaluating = False
+        _begin(step)
 
 
 @uncompiled
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if _nested(optimizer):
         return
-    step = _open.get(optimizer) or _open.setdefault(optimizer, Step(optimizer))
+    step = _step_of(optimizer)
     step.restore()
     step.ending = True
     try:

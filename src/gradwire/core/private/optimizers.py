@@ -1,5 +1,6 @@
 """Private facts about `torch.optim.Optimizer.step`."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -34,5 +35,11 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
-    """Like `torch.compiler.disable`, but import Dynamo only on the first call."""
-    return torch._disable_dynamo(function)
+    """Like `torch.compiler.disable`, but without being the one to import Dynamo."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call

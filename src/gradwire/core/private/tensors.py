@@ -17,3 +17,8 @@ def reconnect_hooks(tensor: Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(tensor, name)) is not None:
             setattr(tensor, name, hooks)
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether the tensor was cut from another, as a gradient in a flat buffer is."""
+    return tensor._is_view()

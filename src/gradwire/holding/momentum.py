@@ -1,0 +1,40 @@
+"""Clear the momentum of pruned entries that are let go."""
+
+import gc
+from collections.abc import Sequence
+from weakref import WeakSet
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwire.core import entries
+from gradwire.core.cover import Cover
+from gradwire.core.step import entry_state
+
+# Second moments stay: zero there would make Adam's next steps several times too long.
+_MOMENTA = ("momentum_buffer", "exp_avg")
+
+OPTIMIZERS: WeakSet[Optimizer] = WeakSet()
+"""The optimizers known so far: those that have stepped under a hold, or that a search found."""
+
+
+def _states(parameter: Tensor) -> list[dict[str, Tensor]]:
+    tables = (vars(optimizer).get("state") for optimizer in list(OPTIMIZERS))
+    return [table[parameter] for table in tables if isinstance(table, dict) and parameter in table]
+
+
+def clear(released: Sequence[tuple[Tensor, Cover]], search: bool) -> None:
+    """Zero the momentum of these entries now, so that a checkpoint of the optimizer has it too.
+
+    With `search`, also find an optimizer that has not stepped since the hold began. PyTorch keeps
+    no list of optimizers, so that takes a pass over the garbage collector's objects.
+    """
+    if search and not all(_states(parameter) for parameter, _ in released):
+        OPTIMIZERS.update(o for o in gc.get_objects() if issubclass(type(o), Optimizer))
+    for parameter, cover in released:
+        for state in _states(parameter):
+            for key, value in entry_state(state, parameter).items():
+                if key in _MOMENTA and value.is_sparse:
+                    state[key] = entries.zeroed(value, cover)
+                elif key in _MOMENTA:
+                    entries.zero_(value, cover)
