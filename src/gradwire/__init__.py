@@ -22,18 +22,22 @@ from gradwire.selection import (
     register_layout,
     select,
 )
+from gradwire.watching import Finding, Report, Watcher, watch
 
 __all__ = [
     "REST",
     "AttentionLayout",
+    "Finding",
     "GradwireError",
     "GradwireWarning",
     "Handle",
     "Hold",
     "MLPLayout",
+    "Report",
     "RoutingError",
     "RuleError",
     "SelectionError",
+    "Watcher",
     "ablate",
     "complement",
     "entries",
@@ -45,4 +49,5 @@ __all__ = [
     "prune",
     "register_layout",
     "select",
+    "watch",
 ]

@@ -1,0 +1,5 @@
+"""The `gradwire` command."""
+
+from gradwire.cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,78 @@
+"""The figures that findings are drawn from."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from gradwire.watching.figures import LayerReport, counted, label
+from gradwire.watching.layers import Layer
+from gradwire.watching.ledger import RECENT, Ledger
+from gradwire.watching.step import Side
+
+
+class Evidence:
+    """A ledger on the host. A norm is negative where there was no gradient."""
+
+    def __init__(
+        self, ledger: Ledger, figures: dict[str, LayerReport], steps: list[int], series: Tensor
+    ) -> None:
+        self.ledger, self.figures = ledger, figures
+        self.layers = [ledger.layers[index] for index in ledger.order]
+        finite = series[..., :3].isfinite().flatten(1).all(1)
+        self.steps = [step for step, ok in zip(steps, finite.tolist(), strict=True) if ok]
+        self.norms = series[finite]
+        """By step, layer and side, for the steps in which every gradient was finite."""
+        self.recent = series[-RECENT:][finite[-RECENT:]]
+        self.waking = {index for index, flag in enumerate(ledger.waking.tolist()) if flag}
+        called = [layer for layer in self.layers if layer.index in ledger.called]
+        outer = {name for layer in called for name in enclosing(layer.name)}
+        self.chain = [layer for layer in called if layer.name not in outer]
+        """The innermost layers that ran, in order: what the gradient passes one after another."""
+        self.holding = {name for held in ledger.intent.held for name in enclosing(held)}
+        """The modules that contain a held or silenced parameter."""
+        self.weighted = ledger.owners
+
+    def learns(self, layer: Layer) -> bool:
+        """Whether the layer has a parameter that is meant to change."""
+        return layer.index in self.ledger.trainable
+
+    def onward(self, position: int) -> list[Layer]:
+        """Return the chain's layers after `position`, up to the next that has parameters."""
+        found = []
+        for layer in self.chain[position + 1 :]:
+            found.append(layer)
+            if layer.index in self.weighted:
+                break
+        return found
+
+    def deliberate(self, layers: Sequence[Layer]) -> bool:
+        """Whether the user has a rule or a hold at any of these layers."""
+        ruled = self.ledger.intent.ruled
+        return any(layer.index in ruled or layer.name in self.holding for layer in layers)
+
+    def largest(self, side: Side) -> list[float]:
+        """Return each layer's largest norm in the recent steps, of which there must be one."""
+        norms: list[float] = self.recent[:, :, side].amax(0).tolist()
+        return norms
+
+    def span(self) -> str:
+        """Name the recent steps."""
+        count = min(self.ledger.watched, RECENT)
+        return "the watched step" if count == 1 else f"the last {counted(count, 'watched step')}"
+
+
+def enclosing(name: str) -> Iterator[str]:
+    """Yield the names of the modules around `name`, innermost first."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def named(layer: Layer) -> str:
+    """Name a layer in a sentence."""
+    return f"'{label(layer.name)}' ({layer.type})"
+
+
+def names(layers: Sequence[Layer]) -> tuple[str, ...]:
+    """Return the layers' names."""
+    return tuple(layer.name for layer in layers)

@@ -1,0 +1,93 @@
+"""Which modules are watched, and what is known of each without running it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
+
+from gradwire.core.names import join, named_modules
+from gradwire.core.private.modules import own_children, own_parameters
+from gradwire.selection import Where, select
+
+_CHANNELS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A watched module, without a reference to it: a report may outlive its model."""
+
+    index: int
+    name: str
+    type: str
+    unit_axis: int | None
+    """The axis of the output that counts the layer's units, if it has any."""
+    activation: bool
+
+    def holds(self, name: str) -> bool:
+        """Whether the module or parameter of that name is this layer or lies inside it."""
+        return within(name, self.name)
+
+
+def within(name: str, outer: str) -> bool:
+    """Whether `name` is `outer`, or the name of something inside it."""
+    return not outer or name == outer or name.startswith(f"{outer}.")
+
+
+class Member:
+    """A watched module, and the modules that hold its parameters."""
+
+    def __init__(self, index: int, name: str, module: nn.Module) -> None:
+        activation = type(module).__module__ == nn.ReLU.__module__
+        self.layer = Layer(index, name, type(module).__name__, _unit_axis(module), activation)
+        self.module = module
+        self._owners = [(n, m) for n, m in named_modules(module, name) if own_parameters(m)]
+
+    def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the parameters that are in place now, by their names in the model."""
+        for prefix, owner in self._owners:
+            for attribute, tensor in own_parameters(owner).items():
+                if tensor is not None and not nn.parameter.is_lazy(tensor):
+                    yield join(prefix, attribute), tensor
+
+    @property
+    def callable(self) -> bool:
+        """Whether the module has a forward, as a `ParameterList` has not."""
+        return _has_forward(self.module)
+
+
+def members(model: nn.Module, where: Where | None) -> list[Member]:
+    """Return the modules that `where` names: by default, the leaves and the parameters' owners."""
+    if where is None:
+        # A parametrization is part of its layer.
+        hidden = {
+            inner
+            for _, module in named_modules(model)
+            if isinstance(module, ParametrizationList)
+            for inner in module.modules()
+        }
+        chosen = select(model, lambda _, module: module not in hidden and _is_layer(module))
+    else:
+        chosen = select(model, where)
+    return [Member(index, name, module) for index, (name, module) in enumerate(chosen.items())]
+
+
+def _is_layer(module: nn.Module) -> bool:
+    if is_parametrized(module) or any(p is not None for p in own_parameters(module).values()):
+        return True
+    return _has_forward(module) and all(child is None for child in own_children(module).values())
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) or getattr(type(module), "forward", 0) is not nn.Module.forward
+
+
+def _unit_axis(module: nn.Module) -> int | None:
+    if isinstance(module, _CHANNELS):
+        return 1
+    if hasattr(module, "out_channels") and isinstance(getattr(module, "kernel_size", 0), tuple):
+        return -1 - len(module.kernel_size)  # type: ignore[arg-type]
+    # `nf` is the width of Hugging Face's `Conv1D`.
+    if isinstance(module, nn.LayerNorm) or any(hasattr(module, a) for a in ("out_features", "nf")):
+        return -1
+    return None

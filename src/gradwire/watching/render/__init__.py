@@ -1,0 +1,1 @@
+"""A report as text, as a Rich table and as HTML."""

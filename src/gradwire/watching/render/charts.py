@@ -1,0 +1,119 @@
+"""The page's charts, as Plotly figures."""
+
+import html
+import math
+from typing import TYPE_CHECKING, Any
+
+from gradwire.core.extras import require
+from gradwire.watching.figures import label
+
+if TYPE_CHECKING:
+    from gradwire.watching.report import Report
+
+_NORMS = {
+    "grad_output_norm": ("output gradient", "#2563eb"),
+    "grad_input_norm": ("input gradient", "#94a3b8"),
+    "param_grad_norm": ("parameter gradient", "#d97706"),
+}
+_RED = "#dc2626"
+_TICKS = 24  # the most layer names that fit along an axis
+_NAME_LENGTH = 36
+_DECADES = 12  # the widest span of the colour scale
+
+
+def flow(report: "Report") -> Any:
+    """Return each layer's norms in the last watched step, by depth."""
+    go = require("plotly.graph_objects", "watch")
+    names = [_text(name) for name in report.layers]
+    figure = go.Figure()
+    for key, (title, colour) in _NORMS.items():
+        values = [getattr(layer, key) for layer in report.layers.values()]
+        figure.add_scatter(
+            y=[None if _log(value) is None else value for value in values],
+            name=title,
+            text=names,
+            mode="markers" if key != "grad_output_norm" else "lines+markers",
+            marker={"color": colour, "size": 6 if len(names) < 200 else 3},
+            line={"width": 1.5},
+            hovertemplate="%{text}<br>%{y:.3e}",
+        )
+    position = {name: i for i, name in enumerate(report.layers)}
+    for finding in report.findings[:_TICKS]:
+        at = position.get(finding.where, position[finding.layers[0]])
+        figure.add_vline(at, line={"color": _RED, "width": 1, "dash": "dot"})
+    figure.update_xaxes(**_ticks(report), tickangle=-40, range=[-0.5, len(names) - 0.5])
+    figure.update_yaxes(type="log", exponentformat="e", title="L2 norm")
+    return _finish(figure, 420).update_layout(legend={"orientation": "h", "y": 1.1})
+
+
+def heat(report: "Report") -> Any:
+    """Return one norm for each layer and step, with buttons that choose the norm."""
+    go = require("plotly.graph_objects", "watch")
+    histories = [layer.history for layer in report.layers.values()]
+    shared = {"x": report.history_steps, "hoverongaps": False}
+    figure = go.Figure()
+    for i, key in enumerate(_NORMS):
+        logs = [[_log(value) for value in history[key]] for history in histories]
+        known = [value for row in logs for value in row if value is not None] or [0.0]
+        # A few extreme cells must not flatten all the others into one colour.
+        middle = sorted(known)[len(known) // 2]
+        figure.add_heatmap(
+            z=logs,
+            zmin=max(min(known), middle - _DECADES),
+            zmax=min(max(known), middle + _DECADES),
+            colorscale="Viridis",
+            colorbar={"title": "log10", "thickness": 12},
+            hovertemplate="step %{x}<br>%{y}<br>log10 norm: %{z}<extra></extra>",
+            visible=i == 0,
+            **shared,
+        )
+        figure.add_heatmap(
+            z=[[_flaw(value) for value in history[key]] for history in histories],
+            zmin=0,
+            zmax=1,
+            colorscale=[[0, "#cbd5e1"], [1, _RED]],
+            showscale=False,
+            hovertemplate="step %{x}<br>%{y}<extra></extra>",
+            visible=i == 0,
+            **shared,
+        )
+    figure.update_traces(y=[_text(name) for name in report.layers])
+    buttons = [
+        {
+            "label": title,
+            "method": "restyle",
+            "args": [{"visible": [j // 2 == i for j in range(6)]}],
+        }
+        for i, (title, _) in enumerate(_NORMS.values())
+    ]
+    menu = {"type": "buttons", "direction": "right", "xanchor": "left", "yanchor": "bottom"}
+    figure.update_layout(updatemenus=[{**menu, "x": 0, "y": 1.01, "buttons": buttons}])
+    figure.update_xaxes(type="category", title="step", nticks=16, showgrid=False)
+    figure.update_yaxes(**_ticks(report), type="category", autorange="reversed", showgrid=False)
+    return _finish(figure, 140 + min(480, 18 * len(histories)))
+
+
+def _log(value: float | None) -> float | None:
+    return round(math.log10(value), 2) if value and math.isfinite(value) else None
+
+
+def _flaw(value: float | None) -> int | None:
+    """Return 0 for a zero and 1 for a non-finite norm: neither has a logarithm."""
+    return None if value is None or _log(value) is not None else int(value != 0)
+
+
+def _text(name: str) -> str:
+    return html.escape(label(name), quote=False)  # Plotly reads tags in its labels
+
+
+def _ticks(report: "Report") -> dict[str, Any]:
+    names = list(report.layers)
+    positions = list(range(0, len(names), math.ceil(len(names) / _TICKS)))
+    short = (n if len(n) <= _NAME_LENGTH else f"…{n[1 - _NAME_LENGTH :]}" for n in names)
+    labels = [_text(name) for name in short]
+    return {"tickvals": positions, "ticktext": [labels[i] for i in positions], "automargin": True}
+
+
+def _finish(figure: Any, height: int) -> Any:
+    margin = {"l": 10, "r": 10, "t": 50, "b": 10}
+    return figure.update_layout(template="plotly_white", height=height, margin=margin)

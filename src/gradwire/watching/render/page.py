@@ -1,0 +1,39 @@
+"""A report as HTML."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gradwire.core.extras import require
+from gradwire.watching.figures import label
+from gradwire.watching.render import charts, table
+
+if TYPE_CHECKING:
+    from gradwire.watching.report import Report
+
+
+def fragment(report: "Report") -> str:
+    """Return the findings and the table, with no script, for a notebook's cell."""
+    return _render("report.html", report, charts={})
+
+
+def whole(report: "Report") -> str:
+    """Return a page that holds Plotly itself, so that it opens offline."""
+    library = require("plotly.offline", "watch").get_plotlyjs()
+    drawn = {} if report.step is None else {"flow": charts.flow, "heat": charts.heat}
+    figures = {name: json.loads(draw(report).to_json()) for name, draw in drawn.items()}
+    return _render("page.html", report, charts=figures, library=library)
+
+
+def _render(template: str, report: "Report", **values: Any) -> str:
+    jinja = require("jinja2", "watch")
+    environment = jinja.Environment(
+        loader=jinja.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return str(
+        environment.get_template(template).render(report=report, table=table, label=label, **values)
+    )

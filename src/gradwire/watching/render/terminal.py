@@ -1,0 +1,78 @@
+"""A report in a terminal. The findings come last, where a long table leaves them in view."""
+
+import textwrap
+from typing import IO, TYPE_CHECKING, Any
+
+from gradwire.core.extras import require
+from gradwire.watching.figures import label
+from gradwire.watching.render.table import BRIEF, heading, rows, verdict
+
+if TYPE_CHECKING:
+    from gradwire.watching.report import Report
+
+_WORDS = 2  # the leading columns that hold words, not figures
+_WRAP = 88
+
+
+def plain(report: "Report") -> str:
+    """Return the report as text, with the standard library alone."""
+    if report.step is None:
+        return heading(report)
+    marked = [(list(BRIEF), ""), *((row.brief(), row.kinds) for row in rows(report))]
+    widths = [max(len(cells[i]) for cells, _ in marked) for i in range(len(BRIEF))]
+    lines = [heading(report), ""]
+    for cells, kinds in marked:
+        padded = [
+            cell.ljust(width) if i < _WORDS else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        ]
+        lines.append("  ".join(padded) + (f"  <- {kinds}" if kinds else ""))
+    lines += ["", verdict(report) + (":" if report.findings else ".")]
+    for finding in report.findings:
+        lines.append(f"{finding.kind} at {label(finding.where)}")
+        lines += _wrapped(finding.message, "  ")
+    for note in report.notes:
+        lines += _wrapped(f"Note: {note}", "")
+    return "\n".join(lines)
+
+
+def _wrapped(text: str, indent: str) -> list[str]:
+    wrapper = textwrap.TextWrapper(_WRAP, indent, indent, break_long_words=False)
+    wrapper.break_on_hyphens = False
+    return wrapper.wrap(text)
+
+
+def styled(report: "Report") -> Any:
+    """Return the report as a Rich renderable."""
+    # Every string goes in as `Text`, or Rich would read a name such as `[red]` as markup.
+    text = require("rich.text", "watch").Text
+    if report.step is None:
+        return text(heading(report))
+    box = require("rich.box", "watch").SIMPLE_HEAD
+    table = require("rich.table", "watch").Table(box=box, pad_edge=False, collapse_padding=True)
+    for i, title in enumerate(BRIEF):
+        words = i < _WORDS
+        table.add_column(
+            title, justify="left" if words else "right", no_wrap=not words, overflow="fold"
+        )
+    for row in rows(report):
+        cells = [text(cell) for cell in row.brief()]
+        if row.kinds:
+            cells[0].append(f" <- {row.kinds}")
+        table.add_row(*cells, style="bold red" if row.kinds else "yellow" if row.affected else "")
+    parts = [text(heading(report), "bold"), table]
+    parts.append(text(verdict(report), "bold red" if report.findings else "bold green"))
+    indent = require("rich.padding", "watch").Padding.indent
+    for finding in report.findings:
+        parts.append(text.assemble((finding.kind, "red"), " at ", (label(finding.where), "bold")))
+        parts.append(indent(text(finding.message), 2))
+    parts += [text(f"Note: {note}", "dim") for note in report.notes]
+    return require("rich.console", "watch").Group(*parts)
+
+
+def show(report: "Report", file: IO[str] | None) -> None:
+    """Print the report with Rich."""
+    console = require("rich.console", "watch").Console(file=file)
+    if not console.is_terminal:  # a log has no width to fold names into
+        console.width = max(console.width, *(90 + len(name) for name in ["", *report.layers]))
+    console.print(styled(report))

@@ -1,0 +1,148 @@
+"""What a watcher has seen, and the ways to show it."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from gradwire.core.errors import GradwireError
+from gradwire.core.extras import MissingExtraError, require
+from gradwire.watching.figures import SERIES, Finding, LayerReport
+from gradwire.watching.render import page, terminal
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Every watched layer's gradient, and what is wrong with it. It prints as a table.
+
+    Attributes:
+        model: The name of the model's class.
+        steps: The number of backward passes so far.
+        step: The index, from 0, of the last watched one; `None` before the first.
+        layers: Each layer's figures for that step, by name, in execution order.
+        findings: What is wrong, most urgent first.
+        notes: What to know when reading the figures, such as overflows that a scaler handled.
+        history_steps: The steps that each layer's `history` holds.
+    """
+
+    model: str
+    steps: int
+    step: int | None
+    layers: dict[str, LayerReport]
+    findings: list[Finding]
+    notes: list[str]
+    history_steps: list[int]
+
+    def show(self, file: IO[str] | None = None) -> None:
+        """Print the table in colour with Rich, or as plain text if Rich is not installed."""
+        try:
+            terminal.show(self, file)
+        except MissingExtraError:
+            print(self, file=file)
+
+    def scalars(self, prefix: str = "gradwire") -> dict[str, float]:
+        """Return the last watched step as flat scalars, for any logger.
+
+        The keys are `<prefix>/<figure>/<layer>` for the three norms and `update_ratio`, where a
+        layer has them, and `<prefix>/findings` for the number of findings.
+        """
+        start = f"{prefix}/" if prefix else ""
+        found = {
+            f"{start}{figure}/{name or self.model}": value
+            for figure in SERIES
+            for name, layer in self.layers.items()
+            if (value := getattr(layer, figure)) is not None
+        }
+        return {**found, f"{start}findings": float(len(self.findings))}
+
+    def to_tensorboard(self, writer: Any, step: int | None = None) -> None:
+        """Write `scalars()` and the text of the findings to TensorBoard.
+
+        Args:
+            writer: A `torch.utils.tensorboard.SummaryWriter`, or a directory to write into.
+            step: The global step to log at. By default, `self.step`.
+        """
+        if isinstance(writer, str | os.PathLike):
+            tensorboard = require("torch.utils.tensorboard", "tensorboard")
+            with tensorboard.SummaryWriter(os.fspath(writer)) as opened:
+                return self.to_tensorboard(opened, step)
+        step = (self.step or 0) if step is None else step
+        for tag, value in self.scalars().items():
+            writer.add_scalar(tag, value, step)
+        if self.findings:
+            # Indented, so that TensorBoard does not read module names as Markdown.
+            lines = "\n".join(map(str, self.findings)).splitlines()
+            writer.add_text("gradwire/report", "\n".join(f"    {line}" for line in lines), step)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the whole report as dicts, lists, strings and numbers."""
+        return {
+            "version": FORMAT_VERSION,
+            "model": self.model,
+            "steps": self.steps,
+            "step": self.step,
+            "findings": [
+                {**asdict(finding), "layers": list(finding.layers), "message": finding.message}
+                for finding in self.findings
+            ],
+            "notes": list(self.notes),
+            "history_steps": list(self.history_steps),
+            "layers": {name: _layer_dict(layer) for name, layer in self.layers.items()},
+        }
+
+    def to_json(self) -> str:
+        """Return `to_dict()` as strict JSON, with `"NaN"` and `"Infinity"` as strings."""
+        return json.dumps(_strict(self.to_dict()), allow_nan=False)
+
+    def to_html(self) -> str:
+        """Return a page with the findings, charts and table that needs no network."""
+        return page.whole(self)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the report to a `.html`, `.json` or `.txt` file, and return its path."""
+        path = Path(path)
+        formats = {".html": self.to_html, ".json": self.to_json, ".txt": self.__str__}
+        if (render := formats.get(path.suffix.lower())) is None:
+            raise GradwireError(
+                f"Cannot tell the format of {str(path)!r}. End its name in .html, .json or .txt."
+            )
+        text = render()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+        return path
+
+    def __repr__(self) -> str:
+        return terminal.plain(self)
+
+    def __rich__(self) -> Any:
+        return terminal.styled(self)
+
+    def _repr_html_(self) -> str | None:
+        try:
+            return page.fragment(self)
+        except MissingExtraError:
+            return None  # the notebook falls back on the text
+
+
+def _layer_dict(layer: LayerReport) -> dict[str, Any]:
+    sides = {side: getattr(layer, side) for side in ("grad_output", "grad_input", "param_grad")}
+    return {
+        "type": layer.type,
+        **{figure: getattr(layer, figure) for figure in (*SERIES, "dead_share")},
+        **{side: stats and asdict(stats) for side, stats in sides.items()},
+        "history": layer.history,
+    }
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value

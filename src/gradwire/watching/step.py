@@ -1,0 +1,175 @@
+"""What one backward pass has shown, and its reduction to one table."""
+
+from collections import deque
+from collections.abc import Collection, Hashable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwire.core.private.aliasing import version
+from gradwire.core.shards import local
+from gradwire.watching import measure
+from gradwire.watching.layers import Layer
+from gradwire.watching.measure import COUNT, NON_FINITE, PEAK, SQUARES, Moments
+
+_FORWARD_LIMIT = 20_000  # forwards that never get a backward must not fill the memory
+
+
+class Side(IntEnum):
+    """Where a tensor was seen. The first three index a step's table."""
+
+    GRAD_OUTPUT = 0
+    GRAD_INPUT = 1
+    PARAM_GRAD = 2
+    INPUT = 3
+    OUTPUT = 4
+
+
+Time = tuple[int, int]
+"""Sorts what was seen. The second number orders what one compiled graph may report in any order."""
+
+
+class Sighting(NamedTuple):
+    """One tensor, reduced: to its moments if it is a gradient, else to its sum."""
+
+    time: Time
+    layers: Collection[int]
+    side: Side
+    value: Any
+
+
+class Forwards:
+    """What the forwards since the last watched step have shown."""
+
+    def __init__(self) -> None:
+        self.starts: dict[int, Time] = {}
+        self.sums: deque[Sighting] = deque(maxlen=_FORWARD_LIMIT)
+        self.spent = False
+
+
+class Step:
+    """The gradients of one backward."""
+
+    def __init__(self, watched: bool) -> None:
+        self.watched = watched
+        self.edges: list[Sighting] = []
+        self.parameters: dict[Hashable, Sighting] = {}
+        self.live: dict[int, Tensor | None] = {}
+        self.rows: dict[int, int] = {}
+        self.waking: list[tuple[Collection[int], Tensor]] = []
+        self.half = False
+        self.device = torch.device("cpu")
+        self.arrived: set[str] = set()
+        self._clock = 0
+        self._graph: Any = None
+        self._last: tuple[Tensor, int, list[Any], Moments] | None = None
+
+    def see(self, layer: Layer, side: Side, grad: Tensor, node: Any) -> None:
+        """Take the gradient that passes through `node`, on one of a layer's edges."""
+        # One layer's input is mostly the last one's output, so each gradient comes twice. With
+        # any other node in between, a kernel may have reused the tensor without saying so.
+        last = self._last
+        if last and last[0] is grad and last[1] == version(grad) and node in last[2]:
+            moments = last[3]
+        else:
+            moments = self._measure(grad)
+        self._last = (grad, version(grad), _edges_behind(node), moments)
+        self._clock += 1
+        self._add(layer, side, grad, moments, 0)
+
+    def see_compiled(
+        self, layer: Layer, side: Side, grad: Tensor, graph: Any, position: int
+    ) -> None:
+        """Take a gradient from a compiled graph, where its edge is at `position` in the forward."""
+        if graph is not self._graph:
+            self._graph, self._clock = graph, self._clock + 1
+        self._add(layer, side, grad, self._measure(grad), -position)
+
+    def see_parameter(
+        self, key: Hashable, layers: Collection[int], grad: Tensor, weight: Tensor | None
+    ) -> None:
+        """Take a parameter's gradient. With `weight`, note whether it is about to leave zero."""
+        moments = self._measure(grad)
+        self._clock += 1
+        self.parameters[key] = Sighting((self._clock, 0), layers, Side.PARAM_GRAD, moments)
+        # FSDP may have freed the weight's memory by now.
+        if weight is not None and (values := local(weight)).untyped_storage().size():
+            self.waking.append((layers, (values.count_nonzero() == 0) & (moments[PEAK] != 0)))
+
+    def _measure(self, grad: Tensor) -> Moments:
+        if self.device.type == "cpu":
+            self.device = grad.device
+        self.half |= grad.dtype == torch.float16
+        return measure.moments(grad)
+
+    def _add(self, layer: Layer, side: Side, grad: Tensor, moments: Moments, rank: int) -> None:
+        self.edges.append(Sighting((self._clock, rank), (layer.index,), side, moments))
+        if side is Side.GRAD_OUTPUT:
+            self._note_units(layer, grad, moments)
+
+    def _note_units(self, layer: Layer, grad: Tensor, moments: Moments) -> None:
+        axis, index = layer.unit_axis, layer.index
+        plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.is_nested
+        if axis is None or not plain or not -grad.ndim <= axis < grad.ndim or not grad.numel():
+            return
+        live = measure.live_units(grad, axis, moments)
+        if index in self.live and live is not None:  # the layer was called several times
+            before = self.live[index]
+            live = None if before is None or before.shape != live.shape else before | live
+        self.live[index] = live
+        self.rows[index] = self.rows.get(index, 0) + grad.numel() // grad.shape[axis]
+
+    def fold(self, layers: int, forwards: Forwards) -> tuple[Tensor, Tensor]:
+        """Return the moments by layer and side, and the `(layer, side)` of the first bad tensor.
+
+        The second is meaningless unless some gradient is non-finite.
+        """
+        seen = sorted([*self.edges, *self.parameters.values()], key=_time)
+        values = measure.stacked([sighting.value for sighting in seen], self.device)
+        pairs = [(at, 3 * layer + s.side) for at, s in enumerate(seen) for layer in s.layers]
+        sources, cells = measure.sent(pairs, self.device).unbind(1)
+        spread = values[sources]
+        table = values.new_zeros(3 * layers, COUNT + 1).index_add_(0, cells, spread)
+        peaks = values.new_zeros(3 * layers).scatter_reduce_(0, cells, spread[:, PEAK], "amax")
+        table[:, PEAK] = torch.where(table[:, SQUARES].isnan(), torch.nan, peaks)
+        origin = _place(seen, _first(values[:, NON_FINITE] > 0))
+        return table.view(layers, 3, -1), _forward_origin(forwards, origin)
+
+
+def _forward_origin(forwards: Forwards, otherwise: Tensor) -> Tensor:
+    """Find where the forward went wrong, if it did: the backward then only spreads that."""
+    seen = sorted(forwards.sums, key=_time)
+    if not seen:
+        return otherwise
+    sums = measure.stacked([sighting.value for sighting in seen], otherwise.device)
+    # Masks hold infinities on purpose, so one counts only if it leads to a NaN or to the end.
+    fatal = sums.isnan()
+    fatal[-1:] |= sums[-1:].isposinf()
+    positions = torch.arange(len(seen), device=sums.device)
+    healthy = sums.isfinite() & (positions < _first(fatal))
+    start = ((positions + 1) * healthy).amax(0, keepdim=True)
+    return torch.where(fatal.any(), _place(seen, start), otherwise)
+
+
+def _edges_behind(node: Any) -> list[Any]:
+    """Return the next node, and the one after it if that only ties an output to its memory."""
+    behind = [node.next_functions[0][0]]
+    while hasattr(behind[-1], "tether"):
+        behind.append(behind[-1].next_functions[0][0])
+    return behind
+
+
+def _time(sighting: Sighting) -> Time:
+    return sighting.time
+
+
+def _first(flags: Tensor) -> Tensor:
+    return flags.to(torch.uint8).argmax(0, keepdim=True)
+
+
+def _place(seen: list[Sighting], position: Tensor) -> Tensor:
+    # Of the layers that hold one parameter, the last is the innermost.
+    places = measure.sent([(max(s.layers), int(s.side)) for s in seen], position.device)
+    return places.index_select(0, position)[0]

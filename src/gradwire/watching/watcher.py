@@ -1,0 +1,113 @@
+"""`watch` and its handle."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwire.core.errors import GradwireError
+from gradwire.core.handles import Handle
+from gradwire.core.names import unwrap
+from gradwire.selection import Where
+from gradwire.watching.layers import members
+from gradwire.watching.ledger import Ledger
+from gradwire.watching.probe import Probe
+from gradwire.watching.recorder import Recorder
+from gradwire.watching.report import Report
+from gradwire.watching.summary import summarize
+from gradwire.watching.updates import Updates
+
+
+class Watcher(Handle):
+    """What `watch` returns. It watches until it is removed, and can still report afterwards."""
+
+    def __init__(
+        self, model: nn.Module, where: Where | None, every: int, scaler: Any, updates: bool
+    ) -> None:
+        super().__init__()
+        if isinstance(every, bool) or not isinstance(every, int) or every < 1:
+            raise GradwireError(f"every={every!r} is not a count of steps. Pass 1 or more.")
+        model = unwrap(model)
+        watched = members(model, where)
+        self.ledger = Ledger(type(model).__name__, [member.layer for member in watched], every)
+        self._recorder = recorder = Recorder(model, watched, self.ledger)
+        self.scaler = scaler
+        try:
+            self._undo.callback(setattr, recorder, "active", False)
+            for member in watched:
+                if member.callable:
+                    probe = Probe(member, recorder)
+                    probe.open()
+                    self._undo.callback(probe.close)
+            self._undo.callback(recorder.taps.remove)
+            recorder.taps.refresh()
+            if updates:
+                recorder.updates = Updates(watched, self.ledger)
+                self._undo.callback(recorder.updates.remove)
+        except BaseException:
+            self.remove()
+            raise
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        """The `GradScaler` whose scale is divided out. It may be set after `watch`."""
+        scaler: torch.amp.GradScaler | None = self._recorder.scaler
+        return scaler
+
+    @scaler.setter
+    def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise GradwireError(
+                f"scaler= got a {type(scaler).__name__}. Pass the torch.amp.GradScaler that "
+                "scales the loss, or None."
+            )
+        self._recorder.scaler = scaler
+
+    @property
+    def steps(self) -> int:
+        """The number of backward passes so far, watched or not."""
+        return self.ledger.steps
+
+    def report(self) -> Report:
+        """Return the figures and findings so far. This is what waits for the device."""
+        return summarize(self.ledger)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A model that keeps its watcher in an attribute must still copy to a plain model.
+        return _removed, ()
+
+    def __repr__(self) -> str:
+        state = "active" if self.active else "removed"
+        return f"<Watcher: {len(self.ledger.layers)} layers, {self.steps} steps, {state}>"
+
+
+def _removed() -> Watcher:
+    with Watcher(nn.Identity(), None, 1, None, updates=False) as watcher:
+        return watcher
+
+
+def watch(
+    model: nn.Module,
+    where: Where | None = None,
+    *,
+    every: int = 1,
+    scaler: torch.amp.GradScaler | None = None,
+    updates: bool = True,
+) -> Watcher:
+    """Measure each layer's gradients, and find what is wrong with them. No gradient changes.
+
+    A step is one backward. Call `report()` on the result at any time.
+
+    Args:
+        model: The model, which may be wrapped by DDP or `torch.compile`, or sharded by FSDP2.
+        where: The layers. By default, the leaves and the modules that own parameters.
+        every: Watch the first step, and one in this many after it.
+        scaler: The `GradScaler` of an fp16 run. Figures are then unscaled, and an overflow that
+            it handles is no finding.
+        updates: Whether to measure `update_ratio`. That copies the watched parameters for the
+            length of the optimizer step that follows a watched step.
+
+    Raises:
+        SelectionError: If `where` matches nothing.
+    """
+    return Watcher(model, where, every, scaler, updates)
