@@ -1,5 +1,6 @@
 """Control the backward pass of a PyTorch model without editing or wrapping it."""
 
+from gradwire import rules
 from gradwire.core.errors import (
     GradwireError,
     GradwireWarning,
@@ -8,6 +9,17 @@ from gradwire.core.errors import (
     SelectionError,
 )
 from gradwire.core.handles import Handle
+from gradwire.edges import (
+    Capture,
+    Record,
+    Site,
+    at_forward,
+    capture,
+    register_full_backward_hook,
+    register_full_backward_pre_hook,
+    rewrite,
+    tap,
+)
 from gradwire.holding import Hold, ablate, freeze, prune
 from gradwire.selection import (
     REST,
@@ -27,18 +39,23 @@ from gradwire.watching import Finding, Report, Watcher, watch
 __all__ = [
     "REST",
     "AttentionLayout",
+    "Capture",
     "Finding",
     "GradwireError",
     "GradwireWarning",
     "Handle",
     "Hold",
     "MLPLayout",
+    "Record",
     "Report",
     "RoutingError",
     "RuleError",
     "SelectionError",
+    "Site",
     "Watcher",
     "ablate",
+    "at_forward",
+    "capture",
     "complement",
     "entries",
     "freeze",
@@ -47,7 +64,12 @@ __all__ = [
     "in_features",
     "out_features",
     "prune",
+    "register_full_backward_hook",
+    "register_full_backward_pre_hook",
     "register_layout",
+    "rewrite",
+    "rules",
     "select",
+    "tap",
     "watch",
 ]

@@ -13,15 +13,16 @@ from torch import Tensor
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError
 from gradwire.core.passage import across
-from gradwire.core.private.aliasing import adopt, base_of, node_number, transforming, version
+from gradwire.core.private.aliasing import adopt, base_of, node_number, version
 from gradwire.edges import copies, links
 from gradwire.edges.nests import find, find_in_call, index_of, put
+from gradwire.edges.nodes import is_copying
 from gradwire.edges.visit import Visit, put_in_call, restore
 
 
 def cross(visit: Visit, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `proceed` with the visit's edges around it."""
-    if transforming():
+    if is_copying():
         return copies.cross(visit, proceed, args, kwargs)
     keys, given = find_in_call(args, kwargs)
     versions = [version(t) if t.requires_grad else -1 for t in given]
@@ -68,11 +69,7 @@ def _write_back(
             continue
         base = base_of(tensor)
         if any(aliases[i] is not alias and base_of(given[i]) is base for i in written):
-            raise GradwireError(
-                f"{visit.label} changed an input in place that shares memory with another of its "
-                "inputs. gradwire cannot follow the change from one to the other. Pass a clone, "
-                "or make that op out of place."
-            )
+            raise copies.shared_input_error(visit.label)
         if alias.grad_fn is not nodes[at]:
             links.settle(nodes[at], base)
             adopt(tensor, alias)

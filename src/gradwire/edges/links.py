@@ -20,12 +20,13 @@ from gradwire.core.private import aliasing
 from gradwire.edges.nodes import nodes_since
 
 
-def shared_memory_error(label: str) -> GradwireError:
+def shared_memory_error(label: str | None) -> GradwireError:
     """Explain an in-place op that cannot be followed."""
     return GradwireError(
-        f"The output of {label} shares memory with another tensor in use, such as its input, and "
-        "that memory was later changed in place. gradwire cannot tell which part of the gradient "
-        "belongs to the output. Make that op out of place, or leave this module out."
+        f"The output of {label or 'a module'} shares memory with another tensor in use, such as "
+        "its input, and that memory was later changed in place. gradwire cannot tell which part "
+        "of the gradient belongs to the output. Make that op out of place, or leave this module "
+        "out."
     )
 
 

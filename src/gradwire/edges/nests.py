@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 Key = tuple[Any, ...]
 """The path to a tensor: positions, keywords, mapping keys and field names."""
 
 _SUBSCRIPTED = (list, dict, UserDict, deque)
-_ATOMS = (int, float, str)
+_ATOMS = (int, float, str, Size)
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -75,28 +75,75 @@ def _collect(
             _collect(item, (*key, name), keys, tensors, (*above, value))
 
 
-def put(value: Any, new: Iterator[Any], copying: bool = False, above: tuple[Any, ...] = ()) -> Any:
+def put(value: Any, new: Iterator[Any], above: tuple[Any, ...] = ()) -> Any:
     """Return `value` with the next of `new` in place of each tensor, in the order of `find`.
 
-    Mutable containers are edited, so that all who hold one still share it, unless `copying`.
+    Mutable containers are edited, so that all who hold one still share it.
     """
     if isinstance(value, Tensor):
         return next(new)
     items = _items(value)
     if items is None or index_of(value, above) >= 0:
         return value
-    done = [(name, item, put(item, new, copying, (*above, value))) for name, item in items]
-    changes = [(name, after) for name, before, after in done if after is not before]
+    results, changed = [], False
+    for name, item in items:
+        result = next(new) if isinstance(item, Tensor) else put(item, new, (*above, value))
+        results.append(result)
+        if result is not item:
+            changed = True
+            if not isinstance(value, tuple):
+                _set(value, name, result)
+    return _tuple_of(type(value), results) if changed and isinstance(value, tuple) else value
+
+
+def mirror(value: Any, new: Iterator[Any], blank: bool = False, above: tuple[Any, ...] = ()) -> Any:
+    """Do `put` on new containers. With `blank`, whatever is not a tensor becomes `None`."""
+    if isinstance(value, Tensor):
+        return next(new)
+    items = _items(value)
+    if items is None or index_of(value, above) >= 0:
+        return None if blank else value
+    results = [(name, mirror(item, new, blank, (*above, value))) for name, item in items]
     if isinstance(value, tuple):
-        return _tuple_like(value, [after for _, _, after in done]) if changes else value
-    if copying:
-        value = _shallow_copy(value)
-    for name, after in changes:
-        if isinstance(value, _SUBSCRIPTED):
-            value[name] = after
-        else:
-            object.__setattr__(value, name, after)  # frozen dataclasses too
+        return _tuple_of(type(value), [result for _, result in results])
+    if type(value) is dict:
+        return dict(results)
+    twin = _shallow_copy(value)
+    for name, result in results:
+        _set(twin, name, result)
+    return twin
+
+
+def outline(value: Any) -> Any:
+    """Describe `value` without its tensors, in a way that Dynamo can trace."""
+    if isinstance(value, Tensor):
+        return Tensor, None
+    items = _items(value)
+    if items is None:
+        return None, value
+    return type(value), [(name, outline(item)) for name, item in items]
+
+
+def from_outline(shape: Any, tensors: Iterator[Tensor]) -> Any:
+    """Build what `outline` described, around these tensors."""
+    kind, content = shape
+    if kind is None or kind is Tensor:
+        return content if kind is None else next(tensors)
+    items = [(name, from_outline(item, tensors)) for name, item in content]
+    if issubclass(kind, (tuple, list, deque)):
+        values = [item for _, item in items]
+        return _tuple_of(kind, values) if issubclass(kind, tuple) else kind(values)
+    value = kind() if issubclass(kind, UserDict) else kind.__new__(kind)
+    for name, item in items:
+        _set(value, name, item)
     return value
+
+
+def _set(container: Any, name: Any, item: Any) -> None:
+    if isinstance(container, _SUBSCRIPTED):
+        container[name] = item
+    else:
+        object.__setattr__(container, name, item)  # frozen dataclasses too
 
 
 def _shallow_copy(value: Any) -> Any:
@@ -106,17 +153,11 @@ def _shallow_copy(value: Any) -> Any:
     return twin
 
 
-def _tuple_like(old: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    kind: Any = type(old)
+def _tuple_of(kind: Any, items: list[Any]) -> Any:
     if kind is tuple:
         return tuple(items)
-    new: tuple[Any, ...]
     if hasattr(kind, "_make"):  # a named tuple; `_make` skips `PackedSequence`'s checks
-        new = kind._make(items)
-    elif hasattr(kind, "n_sequence_fields"):  # what `torch.max` and its like return
-        new = kind(items)
-    else:
-        new = tuple.__new__(kind, items)
-        if hasattr(old, "__dict__"):
-            vars(new).update(vars(old))
-    return new
+        return kind._make(items)
+    if hasattr(kind, "n_sequence_fields"):  # what `torch.max` returns
+        return kind(items)
+    return tuple.__new__(kind, items)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 
@@ -85,6 +86,19 @@ class _Transformed(Function):
         return tuple(None if t is None else t.clone() for t in tangents[1:])
 
 
+class _Traced(Function):
+    """`_Joint` for Dynamo. It copies: a compiled graph cannot hand an alias over a graph break."""
+
+    @staticmethod
+    def forward(ctx: Any, back: Callable[[Grads], Grads], *tensors: Tensor) -> Any:
+        ctx.back = back
+        return tuple(tensor.clone() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, *ctx.back(grads)
+
+
 class _Graft(Function):
     @staticmethod
     def forward(ctx: Any, history: Tensor, memory: tuple[Tensor]) -> Tensor:
@@ -103,10 +117,15 @@ class _Graft(Function):
 _edge, _joint = direct_apply(_Edge), direct_apply(_Joint)
 
 
+def is_copying() -> bool:
+    """Whether an edge has to copy its tensor: under `torch.compile` and `torch.func`."""
+    return torch.compiler.is_dynamo_compiling() or transforming()
+
+
 def edge(tensor: Tensor, back: Back, observes: bool = False) -> Tensor:
     """Return an alias whose gradient `back` maps to the tensor's. `observes`: it changes none."""
     alias: Tensor
-    if transforming():
+    if is_copying():
         alias = joint([tensor], lambda grads: [None if g is None else back(g) for g in grads])[0]
     elif LOCAL.followers:
         alias = across(
@@ -119,7 +138,11 @@ def edge(tensor: Tensor, back: Back, observes: bool = False) -> Tensor:
 
 def joint(tensors: Sequence[Tensor], back: Callable[[Grads], Grads]) -> Sequence[Tensor]:
     """Return aliases whose gradients `back` gets in one call."""
-    apply = _Transformed.apply if transforming() else _joint
+    apply: Any
+    if torch.compiler.is_dynamo_compiling():
+        apply = _Traced.apply
+    else:
+        apply = _Transformed.apply if transforming() else _joint
     if not LOCAL.followers:
         aliases: Sequence[Tensor] = apply(back, *tensors)
         return aliases

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from typing import Any
@@ -16,6 +16,7 @@ from gradwire.core.names import describe
 from gradwire.core.private.aliasing import backward_id, in_recomputation
 from gradwire.core.private.tracing import inline_only, set_frame_compiler
 from gradwire.core.replay import carry
+from gradwire.edges import lens
 
 
 class Run(Enum):
@@ -27,14 +28,15 @@ class Run(Enum):
     SPARE = "the recomputation of a non-reentrant checkpoint, which only refills saved tensors"
 
 
-Entry = tuple["Station", Any]
+Entry = tuple[Any, Any]
+"""Who decided, and what."""
 
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.run = Run.ONLY
         self.writing: tuple[list[Entry], ...] = ()
-        self.reading: dict[Station, deque[Any]] | None = None
+        self.reading: dict[Any, deque[Any]] | None = None
 
 
 _STATE = _State()
@@ -82,6 +84,7 @@ class Station:
             if not self._holds:
                 self._undo.callback(intercept(self.module, self.intercept, self.depth))
                 self._undo.callback(carry(_Tape))
+                self._undo.callback(carry(lens.carrier))
             self._holds += 1
 
     def release(self) -> None:
@@ -151,13 +154,14 @@ class _Tape:
 
     @contextmanager
     def rerun(self, args: tuple[Any, ...]) -> Iterator[None]:
-        reading: dict[Station, deque[Any]] = defaultdict(deque)
+        reading: dict[Any, deque[Any]] = defaultdict(deque)
         for station, plan in self.entries:
             reading[station].append(plan)
         with ExitStack() as stack:
             for station in reading:  # some may have been removed since the forward
-                station.hold()
-                stack.callback(station.release)
+                if isinstance(station, Station):
+                    station.hold()
+                    stack.callback(station.release)
             stack.enter_context(_running(Run.LATE if self.reentrant else Run.SPARE, (), reading))
             yield
 
@@ -173,11 +177,52 @@ def _running(run: Run, writing: tuple[list[Entry], ...], reading: Any) -> Iterat
         state.run, state.writing, state.reading = before
 
 
-REWRITERS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-"""The station that holds a module's rules, by the module's `id`."""
+def replayed(who: Any, decide: Callable[[Run], Any]) -> Any:
+    """Return `decide(run)`, or in a recomputation with a tape, what it returned in the forward."""
+    state = _STATE
+    queue = None if state.reading is None else state.reading.get(who)
+    plan = queue.popleft() if queue else decide(state.run)
+    for entries in state.writing:
+        entries.append((who, plan))
+    return plan
 
 
-def rewritten(module: nn.Module) -> bool:
-    """Whether a `rewrite` is attached to this very module."""
-    station = REWRITERS.get(id(module))
-    return station is not None and bool(station.active)
+def is_replaying() -> bool:
+    """Whether this thread is in the recomputation of a checkpoint that has a tape."""
+    return _STATE.reading is not None
+
+
+class Shared(Station):
+    """The one station of its kind on a module, which holds every handle's entry in order."""
+
+    def __init__(self, name: str, module: nn.Module, depth: int) -> None:
+        super().__init__(name, module, depth)
+        self.entries: tuple[Any, ...] = ()
+
+    @classmethod
+    def on(cls, module: nn.Module) -> "Shared | None":
+        """Return the module's station of this kind, if it has one."""
+        return _shared.get((cls, id(module)))
+
+    @classmethod
+    def add(
+        cls, name: str, module: nn.Module, depth: int, entry: Any, first: bool = False
+    ) -> Callable[[], None]:
+        """Add an entry to the module's station, and return what undoes that."""
+        with _lock:
+            station = cls.on(module) or cls(name, module, depth)
+            if not station.active:
+                station.open()
+            _shared[cls, id(module)] = station
+            station.entries = (entry, *station.entries) if first else (*station.entries, entry)
+
+        def undo() -> None:
+            with _lock:
+                station.entries = tuple(e for e in station.entries if e is not entry)
+                if not station.entries:
+                    station.close()
+
+        return undo
+
+
+_shared: weakref.WeakValueDictionary[tuple[type, int], Shared] = weakref.WeakValueDictionary()

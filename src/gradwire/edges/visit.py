@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradwire.core.private.aliasing import transforming
@@ -35,7 +36,9 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 def needs_gradient(tensor: Tensor) -> bool:
     """Whether a gradient can reach the tensor. Under `vmap`, `requires_grad` does not tell."""
-    return tensor.requires_grad or (transforming() and is_differentiable(tensor))
+    if tensor.requires_grad or torch.compiler.is_dynamo_compiling():
+        return tensor.requires_grad
+    return transforming() and is_differentiable(tensor)
 
 
 def each_once(

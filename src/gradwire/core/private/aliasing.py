@@ -29,6 +29,13 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
+def memory_of(tensor: Tensor) -> int:
+    """Return a number that names a plain tensor's memory, or 0 for any other kind of tensor."""
+    with unobserved():
+        plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+        return int(tensor.untyped_storage()._cdata) if plain else 0
+
+
 def node_number(node: Any) -> int:
     """Return when an autograd node was made, in its thread's order."""
     number: int = node._sequence_nr()

@@ -1,0 +1,58 @@
+"""Where a module keeps its parameters and buffers."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradwire.core.private.compiler import with_side_effects
+
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+
+
+@contextmanager
+def recached(layer: nn.RNNBase) -> Iterator[None]:
+    """Have a recurrent layer use the weights that it reads now. Its own refresh moves them."""
+    before = layer._flat_weights, layer._flat_weight_refs
+    weights = [getattr(layer, name, None) for name in layer._flat_weights_names]
+    layer._flat_weights = weights
+    layer._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
+    try:
+        yield
+    finally:
+        layer._flat_weights, layer._flat_weight_refs = before
+
+
+def swapped(
+    owners: dict[nn.Module, tuple[Any, ...]],
+    store: str,
+    stand_in: Callable[[tuple[Any, ...], Tensor], Tensor],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+) -> Any:
+    """While Dynamo traces, call a function with stand-ins in the modules' own dicts."""
+    swaps = []
+    for module, path in owners.items():
+        tensors = module._parameters if store == PARAMETERS else module._buffers
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                swaps.append((tensors, name, tensor, stand_in((*path, name), tensor)))
+    with_side_effects(_fill)([(tensors, name, new) for tensors, name, _, new in swaps])
+    output = function(*args)
+    with_side_effects(_fill)([(tensors, name, old) for tensors, name, old, _ in swaps])
+    return output
+
+
+def _fill(places: list[tuple[Any, str, Tensor]]) -> None:
+    for tensors, name, tensor in places:
+        tensors[name] = tensor
+
+
+def forward_is_the_class_s(module: nn.Module) -> bool:
+    """Whether nobody but gradwire has set a `forward` on this instance."""
+    from gradwire.core.calls import _CHAIN
+
+    chain = vars(module).get(_CHAIN)
+    return "forward" not in vars(module) if chain is None else chain.replaced is None

@@ -1,0 +1,213 @@
+"""Ready-made gradient rules. Any function `grad -> grad` is a rule too."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import RuleError
+from gradwire.core.private.aliasing import transforming, version
+
+__all__ = ["block", "clamp", "clip_norm", "mask", "nan_to_num", "noise", "reverse", "scale"]
+
+
+class BuiltinRule:
+    """A rule that leaves the gradient it is given as it is, and returns a new one."""
+
+    depends_on_scale = False
+    """Whether scaling the gradient first, and unscaling the result, changes the result."""
+
+    def __init__(self, name: str, *settings: Any) -> None:
+        self.name, self.settings = name, settings
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def bound(self) -> "BuiltinRule":
+        """Return the rule as a forward that runs now should remember it."""
+        return self
+
+    def __repr__(self) -> str:
+        shown = (f"<{tuple(s.shape)}>" if isinstance(s, Tensor) else repr(s) for s in self.settings)
+        return f"gw.rules.{self.name}({', '.join(shown)})"
+
+
+class _WithOperand(BuiltinRule):
+    """A rule of one number or tensor. The user may refill a tensor between forwards."""
+
+    _snapshot: tuple[int, BuiltinRule] | None = None
+
+    def bound(self) -> BuiltinRule:
+        operand = self.settings[0]
+        if not isinstance(operand, Tensor):
+            return self
+        if torch.compiler.is_dynamo_compiling() or transforming() or operand.is_inference():
+            return type(self)(self.name, operand.detach().clone())
+        snapshot = self._snapshot
+        if snapshot is None or snapshot[0] != version(operand):
+            snapshot = version(operand), type(self)(self.name, operand.detach().clone())
+            self._snapshot = snapshot
+        return snapshot[1]
+
+    def operand_for(self, grad: Tensor) -> Any:
+        operand = self.settings[0]
+        if not isinstance(operand, Tensor):
+            return operand
+        sizes = zip(operand.shape[::-1], grad.shape[::-1], strict=False)
+        if operand.ndim > grad.ndim or any(ours != 1 and ours != its for ours, its in sizes):
+            raise RuleError(
+                f"its shape {tuple(operand.shape)} does not broadcast to the gradient's, "
+                f"{tuple(grad.shape)}. Shapes line up from the right: for one value per example, "
+                "add trailing axes, as in `m[:, None]`."
+            )
+        return operand.to(grad.device)
+
+
+class _Scale(_WithOperand):
+    def __call__(self, grad: Tensor) -> Tensor:
+        scaled: Tensor = grad * self.operand_for(grad)
+        return scaled
+
+
+class _Reverse(_WithOperand):
+    def __call__(self, grad: Tensor) -> Tensor:
+        reversed_: Tensor = grad * -self.operand_for(grad)
+        return reversed_
+
+
+class _Mask(_WithOperand):
+    def __call__(self, grad: Tensor) -> Tensor:
+        keep = self.operand_for(grad)
+        return torch.where(keep if keep.dtype == torch.bool else keep != 0, grad, 0)
+
+
+class _Block(BuiltinRule):
+    def __call__(self, grad: Tensor) -> Tensor:
+        return torch.zeros_like(grad)
+
+
+class _Clamp(BuiltinRule):
+    depends_on_scale = True
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        return grad.clamp(*self.settings)
+
+
+class _ClipNorm(BuiltinRule):
+    depends_on_scale = True
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        limit, order, dim = self.settings
+        if grad.numel() == 0:
+            return grad.clone()
+        wide = grad.float() if grad.element_size() < 4 else grad
+        norm = torch.linalg.vector_norm(wide, order, dim, keepdim=True)
+        clipped: Tensor = (wide * (limit / norm.clamp(min=limit))).to(grad.dtype)
+        return torch.where(norm <= limit, grad, clipped)
+
+
+class _Noise(BuiltinRule):
+    depends_on_scale = True
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        std, generator = self.settings
+        if generator is None:
+            draws = torch.randn_like(grad)
+        else:
+            options = {"dtype": grad.dtype, "device": generator.device, "generator": generator}
+            draws = torch.randn(grad.shape, **options).to(grad.device)
+        noisy: Tensor = grad + std * draws
+        return noisy
+
+
+class _NanToNum(BuiltinRule):
+    depends_on_scale = True
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        return torch.nan_to_num(grad, *self.settings)
+
+
+def _number(rule: str, what: str, value: Any) -> Any:
+    if isinstance(value, Tensor) or torch.compiler.is_dynamo_compiling():
+        return value
+    if isinstance(value, str) or not hasattr(value, "__float__") or math.isnan(value):
+        raise RuleError(f"gw.rules.{rule} needs a number or a tensor as {what}, got {value!r}.")
+    return value if isinstance(value, int) else float(value)
+
+
+def scale(factor: float | Tensor) -> BuiltinRule:
+    """Multiply the gradient by a number, or by a tensor that broadcasts to it."""
+    return _Scale("scale", _number("scale", "its factor", factor))
+
+
+def reverse(factor: float | Tensor = 1.0) -> BuiltinRule:
+    """Multiply the gradient by `-factor`: the gradient reversal of adversarial training."""
+    return _Reverse("reverse", _number("reverse", "its factor", factor))
+
+
+def block() -> BuiltinRule:
+    """Replace the gradient with zeros, even where it is NaN."""
+    return _Block("block")
+
+
+def clamp(min: float | None = None, max: float | None = None) -> BuiltinRule:
+    """Limit each entry to `[min, max]`. Either bound may be left out."""
+    low, high = (None if b is None else _number("clamp", "a bound", b) for b in (min, max))
+    if low is None and high is None:
+        raise RuleError("gw.rules.clamp needs a bound, as in clamp(-1, 1) or clamp(min=0).")
+    if isinstance(low, (int, float)) and isinstance(high, (int, float)) and low > high:
+        raise RuleError(f"gw.rules.clamp got min={low} above max={high}. Swap them.")
+    return _Clamp("clamp", low, high)
+
+
+def clip_norm(
+    max_norm: float, norm_type: float = 2.0, dim: int | tuple[int, ...] | None = None
+) -> BuiltinRule:
+    """Shrink the gradient, if need be, so that its norm is at most `max_norm`.
+
+    Args:
+        max_norm: The largest norm to let through.
+        norm_type: The order of the norm.
+        dim: The axes to take the norm over. By default all, so one norm for the whole batch.
+    """
+    if not _number("clip_norm", "max_norm", max_norm) > 0:
+        raise RuleError(f"gw.rules.clip_norm needs max_norm > 0, got {max_norm}. Or use block().")
+    return _ClipNorm("clip_norm", max_norm, norm_type, dim)
+
+
+def mask(keep: Any) -> BuiltinRule:
+    """Keep the gradient where `keep` is true, and make it zero elsewhere, even where it is NaN.
+
+    Args:
+        keep: Bools, or zeros and ones, that broadcast to the gradient. If it is a tensor that you
+            refill in place, each forward uses the values that it had then.
+    """
+    try:
+        keep = keep if isinstance(keep, Tensor) else torch.as_tensor(keep)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RuleError(f"gw.rules.mask needs a bool tensor, got {type(keep).__name__}.") from error
+    checkable = keep.dtype != torch.bool and not torch.compiler.is_dynamo_compiling()
+    if checkable and not ((keep == 0) | (keep == 1)).all():
+        raise RuleError(
+            "gw.rules.mask got values other than 0 and 1. Pass a bool tensor, or use "
+            "gw.rules.scale for weights."
+        )
+    return _Mask("mask", keep)
+
+
+def noise(std: float, generator: torch.Generator | None = None) -> BuiltinRule:
+    """Add Gaussian noise of this standard deviation, from `generator` or the global one."""
+    if _number("noise", "std", std) < 0:
+        raise RuleError(f"gw.rules.noise needs std >= 0, got {std}.")
+    return _Noise("noise", std, generator)
+
+
+def nan_to_num(
+    nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> BuiltinRule:
+    """Replace NaN and infinities as `torch.nan_to_num` does.
+
+    Infinities become the largest finite values unless you give `posinf` and `neginf`.
+    """
+    return _NanToNum("nan_to_num", nan, posinf, neginf)
