@@ -21,6 +21,7 @@ from gradwire.edges import (
     tap,
 )
 from gradwire.holding import Hold, ablate, freeze, prune
+from gradwire.routing import Batch, Router, Split, Summary, isolate, mark_examples, per_token, route
 from gradwire.selection import (
     REST,
     AttentionLayout,
@@ -39,6 +40,7 @@ from gradwire.watching import Finding, Report, Watcher, watch
 __all__ = [
     "REST",
     "AttentionLayout",
+    "Batch",
     "Capture",
     "Finding",
     "GradwireError",
@@ -48,10 +50,13 @@ __all__ = [
     "MLPLayout",
     "Record",
     "Report",
+    "Router",
     "RoutingError",
     "RuleError",
     "SelectionError",
     "Site",
+    "Split",
+    "Summary",
     "Watcher",
     "ablate",
     "at_forward",
@@ -62,12 +67,16 @@ __all__ = [
     "heads",
     "hidden_units",
     "in_features",
+    "isolate",
+    "mark_examples",
     "out_features",
+    "per_token",
     "prune",
     "register_full_backward_hook",
     "register_full_backward_pre_hook",
     "register_layout",
     "rewrite",
+    "route",
     "rules",
     "select",
     "tap",

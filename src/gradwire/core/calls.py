@@ -56,6 +56,10 @@ class _Chain:
         self.run = run
 
 
+BOUNDARY = _Chain.call.__code__
+"""On the stack, this code separates a module's own forward from whatever called the module."""
+
+
 @functools.cache
 def _code_for(kind: str, code: types.CodeType) -> types.CodeType:
     # Dynamo caches and limits compilations per code object, so each class gets its own.

@@ -54,6 +54,11 @@ def running_function() -> str | None:
     return None if name == "CheckpointFunction" else name
 
 
+def transforms_active() -> bool:
+    """Whether a `torch.func` transform is running."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor that `tensor` is a view of."""
     return tensor._base

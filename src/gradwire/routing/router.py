@@ -1,0 +1,158 @@
+"""Say which examples teach which parameters."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+
+from torch import Tensor, nn
+
+from gradwire.core.errors import RoutingError
+from gradwire.core.handles import Handle
+from gradwire.core.names import unwrap
+from gradwire.core.stillness import keep_still
+from gradwire.routing.attachment import attach
+from gradwire.routing.batch import Batch, Weights
+from gradwire.routing.idle import Idle
+from gradwire.routing.plan import Plan
+from gradwire.routing.setting import Setting
+from gradwire.routing.shares import divide
+from gradwire.routing.summary import Summary, summarise
+from gradwire.routing.unrouted import unrouted
+from gradwire.routing.verify import verify
+from gradwire.selection import Region
+
+
+class Router(Handle):
+    """The handle that `route` returns.
+
+    Attributes:
+        model: The model, without PyTorch's wrappers.
+        regions: The regions by name, as given.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        regions: Mapping[str, Region],
+        batch_dim: int,
+        allow_mixing: bool,
+        hold_idle: bool,
+    ) -> None:
+        super().__init__()
+        if (
+            not isinstance(regions, Mapping)
+            or not regions
+            or not all(isinstance(n, str) for n in regions)
+        ):
+            raise RoutingError(
+                "gw.route takes a dict from names to regions, such as "
+                f"{{'forget': region, 'general': gw.REST}}; got {regions!r}."
+            )
+        if not isinstance(batch_dim, int):
+            raise RoutingError(f"batch_dim is the number of an axis; got {batch_dim!r}.")
+        if isinstance(model, nn.DataParallel):
+            raise RoutingError(
+                "nn.DataParallel splits a batch across threads that a router cannot follow. "
+                "Use DistributedDataParallel."
+            )
+        self.model, self.regions = unwrap(model), dict(regions)
+        self._names = list(regions)
+        self._setting = Setting(model, divide(model, regions), batch_dim, allow_mixing)
+        self._examples = [0] * len(regions)
+        self._lock = threading.Lock()
+        self._idle = Idle(self._setting.gates) if hold_idle else None
+        self._undo.callback(attach(model, self._setting))
+        if self._idle is not None:
+            self._undo.callback(keep_still(self._idle.still, self._idle.stepped))
+
+    def batch(self, weights: Weights | None = None, *, silence: Weights | None = None) -> Batch:
+        """Return the context manager in which to run one batch's forward.
+
+        The backward may come inside the block or after it. Weights are copied at once.
+
+        Args:
+            weights: For each region, how much each example teaches it: one number, one per
+                example, or `per_token(w)`; bool or any finite real. A region left out here must
+                get its weights from `Batch.assign`.
+            silence: For some regions, bool weights. Those examples or tokens compute as if the
+                region's entries were zero, and teach it nothing.
+        """
+        return Batch(self._setting, Plan(self._names, self._count), weights, silence)
+
+    def _count(self, plan: Plan) -> None:
+        learners = [plan.learners(region) for region in range(len(self._names))]
+        with self._lock:
+            for region, count in enumerate(learners):
+                self._examples[region] += count - plan.counted.get(region, 0)
+                plan.counted[region] = count
+        if self._idle is not None:
+            self._idle.note({region for region, count in enumerate(learners) if count})
+
+    def unrouted(self) -> AbstractContextManager[None]:
+        """Return a context manager in which every parameter learns as usual.
+
+        It is for penalties and plain steps, and may stand inside a batch.
+        """
+        return unrouted(self._setting, None if self._idle is None else self._idle.note_plain)
+
+    def summary(self) -> Summary:
+        """Return each region's parameters, entries, examples taught and present gradient norm."""
+        return summarise(self._names, self._setting.gates, self._examples)
+
+    def verify(
+        self,
+        fn: Callable[[], Tensor],
+        weights: Weights,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> None:
+        """Compare routing with one plain backward per region.
+
+        Gradients, buffers, the random generators and `summary` are left as they were.
+
+        Args:
+            fn: Runs the forward and returns one loss per example. It is called more than once.
+            weights: As for `batch`, one number or one per example.
+            rtol: The error allowed, relative to each parameter's own largest gradient entry.
+                By default it follows the precision of the parameters and of the losses.
+            atol: The absolute error allowed. By default, the rounding of the largest gradient.
+
+        Raises:
+            RoutingError: Naming the parameters that differ.
+        """
+        plan = Plan(self._names, lambda _: None)
+        verify(
+            self.model,
+            self._setting,
+            Batch(self._setting, plan, weights, None),
+            plan,
+            fn,
+            rtol,
+            atol,
+        )
+
+
+def route(
+    model: nn.Module,
+    regions: Mapping[str, Region],
+    *,
+    batch_dim: int = 0,
+    allow_mixing: bool = False,
+    hold_idle: bool = False,
+) -> Router:
+    """Let each batch say which of its examples or tokens teach which regions.
+
+    A region gets the gradient of `sum(w[i] * loss[i])` for its own weights `w`, all regions in one
+    backward. Gradients of activations and inputs stay whole; entries in no region learn as usual.
+
+    Args:
+        model: Any model, wrapped or not. It is not edited.
+        regions: Regions by name, which may not overlap. `REST` is what the others leave.
+        batch_dim: The example axis of the first tensor input of each outermost call.
+        allow_mixing: Accept ops that mix examples, such as BatchNorm in training. A weight then
+            scales its example's rows, which also carry the gradient of the others' losses.
+        hold_idle: Keep a region still in an optimizer step for which no example taught it, in
+            spite of momentum and weight decay.
+    """
+    return Router(model, regions, batch_dim, allow_mixing, hold_idle)

@@ -1,0 +1,194 @@
+"""A torch function mode that tags tensors for the length of a block, in one thread."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradwire.core import calls
+from gradwire.core.local import LOCAL
+from gradwire.core.passage import Step
+from gradwire.core.private import compiler
+from gradwire.core.private.dispatch import off_the_stack
+from gradwire.ops import name_of
+from gradwire.routing.follow.inert import INERT
+from gradwire.routing.gates import Gates
+
+_lock = threading.Lock()
+_keys: set[str] = set()
+_names: dict[Any, str] = {}
+_traced: list[bool] = []
+
+
+@compiler.constant
+def _note_tracing() -> bool:
+    _traced[:] = [True]
+    return True
+
+
+class Scope(TorchFunctionMode):
+    """Tags are attributes, which Dynamo can trace. Scopes open at once use different names."""
+
+    def __init__(self, owner: object, gates: Sequence[Gates]) -> None:
+        super().__init__()
+        self.owner, self.gates = owner, gates
+        self.key = ""
+        self.paused = False
+        self.inside = False  # within an outermost call of the model
+        self.recomputable = False  # within the first run of a reentrant checkpoint
+        self.checkpointed = False
+        self._tagged: list[weakref.ref[Tensor]] = []
+        self._parameters: list[Tensor] = []
+        self._left: Any = None
+        self._borrowed = False
+        self._outer: tuple[Any, ...] = ()
+
+    def handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op that is not inert."""
+        raise NotImplementedError
+
+    def twin(self) -> Self:
+        """Return a new scope that does what this one does, for a checkpoint's recomputation."""
+        raise NotImplementedError
+
+    def outermost(
+        self, proceed: calls.Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run an outermost call of the model or of one of its modules."""
+        return proceed(args, kwargs)
+
+    def across(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
+        """Apply a step that changes only gradients; see `core.passage`."""
+        return step(tensors, True)
+
+    def mark(self, tensor: Tensor, tag: Any) -> None:
+        """Take the user's word for a tensor's example axis."""
+
+    @compiler.never_a_frame
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused:
+            return func(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            _note_tracing()
+            name = name_of(func)
+            if name == compiler.CHECKPOINT_OP:
+                return func(
+                    compiler.with_side_effects(self._entering(args[0])), *args[1:], **kwargs
+                )
+            return func(*args, **kwargs) if name in INERT else self.handle(func, name, args, kwargs)
+        known = _names.get(func)
+        if known is None:
+            known = name_of(func)
+            if len(_names) < 10_000:  # a library may dispatch a new closure with each call
+                _names[func] = known
+        # A compiled graph has routing built in, yet its ops come by here when it runs.
+        if known in INERT or (_traced and compiler.in_compiled_graph(calls.BOUNDARY)):
+            return func(*args, **kwargs)
+        return self.handle(func, known, args, kwargs)
+
+    def _entering(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return body(*args, **kwargs)
+
+        return run
+
+    def tag(self, tensor: Tensor, tag: Any) -> None:
+        """Tag a tensor until the scope closes."""
+        setattr(tensor, self.key, tag)
+        if not torch.compiler.is_dynamo_compiling():
+            self._tagged.append(weakref.ref(tensor))
+
+    def untag(self, tensor: Tensor, old: Any) -> None:
+        """Give a tensor back the tag that it had, if any."""
+        if old is not None:
+            setattr(tensor, self.key, old)
+        elif hasattr(tensor, self.key):
+            delattr(tensor, self.key)
+
+    def bind(self, gates: Iterable[Gates]) -> None:
+        """Tag the tensors that are in these slots now."""
+        unbound = [gate for gate in gates if not gate.bound(self.key)]
+        if unbound:
+            with self.pause():
+                self._bind(unbound)
+
+    def _bind(self, gates: Iterable[Gates]) -> None:
+        for gate in gates:
+            for tensor, leaf in gate.leaves():
+                setattr(tensor, self.key, leaf)
+                self._parameters.append(tensor)
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Let ops through unseen, and let PyTorch take the fast paths that any mode turns off."""
+        before, self.paused = self.paused, True
+        try:
+            if torch.compiler.is_dynamo_compiling():
+                yield
+            else:
+                with off_the_stack(self):
+                    yield
+        finally:
+            self.paused = before
+
+    def survivors(self) -> list[tuple[Tensor, Any]]:
+        """List the tensors that this scope tagged and that are still alive, with their tags."""
+        if not self.key:
+            return list(self._left.items())
+        self._tagged = [ref for ref in self._tagged if ref() is not None]
+        alive = [*self._parameters, *(t for ref in self._tagged if (t := ref()) is not None)]
+        return [(t, vars(t)[self.key]) for t in alive if self.key in vars(t)]
+
+    def open(self, origin: "Scope | None" = None) -> None:
+        """Start in this thread: afresh, or with the tags that `origin` gave."""
+        self._borrowed = origin is not None and bool(origin.key)
+        if origin is not None and self._borrowed:
+            self.key = origin.key
+        else:
+            with _lock:
+                self.key = next(
+                    k for n in itertools.count() if (k := f"_gradwire_{n}") not in _keys
+                )
+                _keys.add(self.key)
+        try:
+            if origin is None:
+                self._bind(self.gates)
+            elif not self._borrowed:
+                for tensor, tag in origin.survivors():
+                    self.tag(tensor, tag)
+        except BaseException:
+            self._untag()
+            raise
+        self._outer = LOCAL.followers
+        # A backward inside a block runs without that block's modes.
+        others = [s for s in self._outer if s.owner is not self.owner]
+        LOCAL.followers = (*others, self)
+        self.__enter__()
+
+    def close(self) -> None:
+        """Stop, and take every tag off."""
+        self.__exit__(None, None, None)
+        LOCAL.followers = self._outer
+        self._untag()
+
+    def _untag(self) -> None:
+        if self._borrowed:
+            self.key = ""
+            return
+        self._left = WeakIdKeyDictionary() if self.checkpointed else None
+        for tensor, tag in self.survivors():
+            vars(tensor).pop(self.key, None)
+            if self.checkpointed:  # a recomputation may read it from a closure
+                self._left[tensor] = tag
+        with _lock:
+            _keys.discard(self.key)
+        self.key, self._tagged, self._parameters, self._outer = "", [], [], ()

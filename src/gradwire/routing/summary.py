@@ -1,0 +1,81 @@
+"""A router's regions, as a table."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from gradwire.routing.gates import Gates
+
+
+class RegionSummary(NamedTuple):
+    """One region: its parameters' names, its entries, the examples that have taught it in this
+    process, and the L2 norm of its entries' present gradient."""
+
+    parameters: tuple[str, ...]
+    entries: int
+    examples: int
+    grad_norm: float
+
+
+class Summary(Mapping[str, RegionSummary]):
+    """Each region's figures, by name. Prints as a table."""
+
+    def __init__(self, regions: dict[str, RegionSummary]) -> None:
+        self._regions = regions
+
+    def __getitem__(self, name: str) -> RegionSummary:
+        return self._regions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._regions)
+
+    def __len__(self) -> int:
+        return len(self._regions)
+
+    def scalars(self, prefix: str = "routing/") -> dict[str, float]:
+        """Return the figures that change, flat, for a logger."""
+        return {
+            f"{prefix}{name}/{field}": float(getattr(region, field))
+            for name, region in self._regions.items()
+            for field in ("examples", "grad_norm")
+        }
+
+    def __repr__(self) -> str:
+        rows = [("region", "entries", "examples", "grad norm", "parameters")]
+        for name, r in self._regions.items():
+            more = f" and {len(r.parameters) - 3} more" if len(r.parameters) > 3 else ""
+            listed = ", ".join(r.parameters[:3]) + more
+            rows.append((name, f"{r.entries:,}", f"{r.examples:,}", f"{r.grad_norm:.3g}", listed))
+        widths = [max(len(row[i]) for row in rows) for i in range(4)]
+        return "\n".join(
+            "  ".join(
+                [row[0].ljust(widths[0]), *(row[i].rjust(widths[i]) for i in (1, 2, 3)), row[4]]
+            )
+            for row in rows
+        )
+
+
+@torch.no_grad()
+def summarise(names: list[str], gates: list[Gates], examples: list[int]) -> Summary:
+    """Measure each region. With sharded parameters, every rank must call it."""
+    regions = {}
+    for number, name in enumerate(names):
+        own = [gate for gate in gates if number in gate.shares.regions]
+        squares = []
+        for gate in own:
+            grad = gate.slot.get().grad
+            if grad is not None:
+                grad = grad.full_tensor() if hasattr(grad, "full_tensor") else grad.to_dense()
+                inside = grad.where(gate.shares.mask(number, grad.device), 0)
+                wide = torch.promote_types(inside.dtype, torch.float32)
+                squares.append(torch.linalg.vector_norm(inside, dtype=wide))
+        norms = torch.stack([s.to(squares[0].device) for s in squares]).tolist() if squares else []
+        regions[name] = RegionSummary(
+            tuple(gate.slot.name for gate in own),
+            sum(gate.shares.covers[number].count() for gate in own),
+            examples[number],
+            math.hypot(*norms),
+        )
+    return Summary(regions)

@@ -1,0 +1,30 @@
+"""Python objects that a compiled backward can find again from a tensor input."""
+
+import itertools
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+_holders: WeakValueDictionary[int, "Ticketed"] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Ticketed:
+    """A graph takes `ticket` as data, so a new object does not cause a new compilation."""
+
+    def __init__(self) -> None:
+        self.number = next(_numbers)
+        _holders[self.number] = self
+
+    def new_ticket(self) -> Tensor:
+        """Return a tensor that names this object, and keeps it alive while a graph saves it."""
+        with torch.inference_mode(False):
+            ticket = torch.scalar_tensor(self.number, dtype=torch.int64, device="cpu")
+        vars(ticket)["_gradwire_holder"] = self
+        return ticket
+
+
+def holder(ticket: Tensor) -> Ticketed:
+    """Return the object that a ticket names."""
+    return _holders[int(ticket)]

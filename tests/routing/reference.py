@@ -1,0 +1,139 @@
+"""Plain autograd's answer to a routing question: one backward per region."""
+
+import copy
+
+import torch
+
+import gradwire as gw
+
+
+def random_masks(model, names, kind):
+    """Deal every parameter's entries to the regions: whole, by units, or entry by entry."""
+    masks = {name: {} for name in names}
+    for n, (key, p) in enumerate(model.named_parameters()):
+        if not p.requires_grad:
+            continue
+        owner = torch.full(p.shape, n % len(names))
+        if kind == "entries":
+            owner = torch.randint(len(names), p.shape)
+        elif kind == "units" and p.ndim:
+            dim = n // 2 % min(p.ndim, 2)
+            shape = [size if d == dim else 1 for d, size in enumerate(p.shape)]
+            owner = torch.randint(len(names), shape).expand(p.shape)
+        for number, name in enumerate(names):
+            masks[name][key] = (owner == number).to(p.device)
+    return masks
+
+
+def regions_of(model, masks):
+    parameters = dict(model.named_parameters())
+    return {
+        name: [gw.entries(parameters[key], mask) for key, mask in own.items()]
+        for name, own in masks.items()
+    }
+
+
+def gradients(model):
+    return {
+        key: torch.zeros_like(p) if p.grad is None else p.grad.to_dense().clone()
+        for key, p in model.named_parameters()
+    }
+
+
+def plain_gradients(model, losses, weights):
+    model.zero_grad()
+    torch.manual_seed(1)
+    values = losses(model)
+    (values * torch.as_tensor(weights).to(values)).sum().backward()
+    found = gradients(model)
+    model.zero_grad()
+    return found
+
+
+def per_region(model, losses, masks, weights):
+    """Entries in no mask get the plain gradient."""
+    expected = plain_gradients(model, losses, 1.0)
+    for name, own in masks.items():
+        found = plain_gradients(model, losses, weights[name])
+        for key, mask in own.items():
+            expected[key] = torch.where(mask, found[key], expected[key])
+    return expected
+
+
+def with_silence(model, losses, masks, weights, silence):
+    """Each example runs in a copy of the model whose silenced entries are zero."""
+    size = len(next(iter(silence.values())))
+    total = {key: torch.zeros_like(p) for key, p in model.named_parameters()}
+    values = []
+    for i in range(size):
+        twin = copy.deepcopy(model)
+        quiet = [name for name, flags in silence.items() if flags[i]]
+        for name in quiet:
+            for key, mask in masks[name].items():
+                twin.get_parameter(key).data.masked_fill_(mask, 0)
+        own = {
+            name: 0.0 if name in quiet else float(torch.as_tensor(w).expand(size)[i])
+            for name, w in weights.items()
+        }
+        found = per_region(twin, lambda m, i=i: losses(m)[i], masks, own)
+        total = {key: total[key] + found[key] for key in total}
+        torch.manual_seed(1)
+        values.append(losses(twin)[i].detach())
+    return total, torch.stack(values)
+
+
+def assert_same(found, expected, rtol=1e-9):
+    """Hold each parameter to its own gradient's size.
+
+    A gradient that is zero in exact arithmetic, as a key bias's, is all rounding: the floor for
+    those is a small multiple of the rounding of the model's largest.
+    """
+    sizes = {key: float(grad.abs().max()) for key, grad in expected.items()}
+    assert max(sizes.values()) > 0
+    wrong = {}
+    for key, want in expected.items():
+        error = float((found[key] - want).abs().max())
+        floor = 20 * torch.finfo(want.dtype).eps * max(sizes.values())
+        if not error <= max(rtol * sizes[key], floor):
+            wrong[key] = f"{error:.1e} of {sizes[key]:.1e}"
+    assert not wrong, wrong
+
+
+def some_weights(size, real):
+    if real:
+        first = torch.linspace(-1.0, 2.0, size)
+        return {"a": first, "b": first.roll(1).square() * (torch.arange(size) != 1)}
+    return {"a": torch.arange(size) % 3 == 0, "b": torch.arange(size) % 3 != 0}
+
+
+def check(model, losses, size, kind="units", real=True, rtol=1e-9, run=None, **options):
+    """Route every parameter, and compare with one backward per region."""
+    masks, weights = random_masks(model, ["a", "b"], kind), some_weights(size, real)
+    expected = per_region(model, losses, masks, weights)
+    with gw.route(model, regions_of(model, masks), **options) as router:
+        torch.manual_seed(1)
+        with router.batch(weights):
+            values = losses(model if run is None else run)
+        values.sum().backward()
+    assert_same(gradients(model), expected, rtol)
+
+
+def check_silence(model, losses, size, kind="units", rtol=1e-9, run=None, **options):
+    masks, weights = random_masks(model, ["a", "b"], kind), some_weights(size, True)
+    if kind == "whole":  # a model with half of its layers gone has no gradient left to compare
+        masks["a"] = {key: mask & ("bias" in key) for key, mask in masks["a"].items()}
+    silence = {"a": torch.arange(size) % 2 == 1}
+    expected, expected_values = with_silence(model, losses, masks, weights, silence)
+    with gw.route(model, regions_of(model, masks), **options) as router:
+        torch.manual_seed(1)
+        with router.batch(weights, silence=silence):
+            values = losses(model if run is None else run)
+        values.sum().backward()
+    torch.testing.assert_close(values, expected_values, rtol=rtol, atol=rtol)
+    assert_same(gradients(model), expected, rtol)
+
+
+def score(output):
+    """One loss per example, in which every entry of the output counts differently."""
+    flat = output.flatten(1) if output.ndim > 1 else output[:, None]
+    return (flat + torch.arange(flat.shape[1], device=flat.device)).sin().mean(1)
