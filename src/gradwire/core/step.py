@@ -55,9 +55,17 @@ class Step:
         self._held: list[Callable[[], None]] = []
         self._zeros: list[tuple[Tensor, Cover]] = []
 
+    def hide(self, parameter: Tensor) -> None:
+        """Have the optimizer skip a parameter, if it will: no copy, no update and no state."""
+        if self.trusted and parameter.grad is not None:
+            self._hidden.append((parameter, parameter.grad))
+            parameter.grad = None
+
     def keep(self, parameter: Tensor, cover: Cover, *, state: bool = False) -> None:
         """Leave the entries as they are now, and with `state` their optimizer state too."""
-        if self._skips(parameter, cover):
+        if cover.whole:
+            self.hide(parameter)
+        if self.trusted and parameter.grad is None:
             return
         undo = self._kept if state else self._held
         undo.append(partial(entries.put_, parameter, cover, entries.copy(parameter, cover)))
@@ -68,7 +76,6 @@ class Step:
 
     def zero(self, parameter: Tensor, cover: Cover) -> None:
         """Leave the entries at zero, whatever `keep` says of them."""
-        self._skips(parameter, cover)
         self._zeros.append((parameter, cover))
 
     def restore(self) -> None:
@@ -89,13 +96,6 @@ class Step:
             parameter, grad = self._hidden.pop()
             if parameter.grad is None:
                 parameter.grad = grad
-
-    def _skips(self, parameter: Tensor, cover: Cover) -> bool:
-        """Hide a wholly held parameter from the optimizer: no copy, no update and no state."""
-        if self.trusted and cover.whole and parameter.grad is not None:
-            self._hidden.append((parameter, parameter.grad))
-            parameter.grad = None
-        return self.trusted and parameter.grad is None
 
     @staticmethod
     def _copy(value: Tensor, cover: Cover) -> Tensor:

@@ -88,13 +88,12 @@ class _Keeper:
         if tensor is old.tensor or not isinstance(tensor, nn.Parameter):
             return old
         new = _record_of(tensor, old.name, old.shape)
-        if new.shape == old.shape:
-            new.absorb(old)
-        else:  # tied to a held parameter of another shape
+        if new.shape != old.shape:  # tied to a held parameter of another shape
             raise GradwireError(
                 f"Held parameter {old.name!r} of shape {old.shape} cannot be replaced by "
                 f"{new.name!r} of shape {new.shape}. Remove the hold first."
             )
+        new.absorb(old)
         self.attach(attribute, new)
         old.places.remove((self.module, attribute))
         if not old.places:
@@ -172,9 +171,9 @@ def catch_up() -> None:
 
 def _replace(module: nn.Module, attribute: str, tensor: Tensor | None) -> None:
     keeper: _Keeper = vars(module)[_KEEPER]
-    known, before = id(tensor) in _records, keeper.records[attribute]
+    before = keeper.records[attribute]
     if (record := keeper.follow(attribute, tensor)) is not before:
-        if known or is_sharded(record.tensor):  # tied to a held tensor, or cut from the old one
+        if is_sharded(record.tensor):  # cut from the old one, so it brings no new values
             record.zero()
         else:
             loading.receive(record, object())

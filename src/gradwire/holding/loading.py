@@ -7,7 +7,6 @@ under the ablation has zeros there, which must not replace the real values. One 
 
 from collections.abc import Iterable
 
-
 from gradwire.core import entries
 from gradwire.core.cover import Cover
 from gradwire.core.shards import gathered
@@ -44,6 +43,8 @@ def settle(records: Iterable[Record], ongoing: object | None = None) -> None:
             if kept:
                 whole = Stash.take(record.saved.over(), kept).over(whole)
             record.saved = Stash.take(whole, record.ablated)
+        if not record.pruned:
+            record.loaded = None
 
 
 def give_back(record: Record, released: Cover) -> None:

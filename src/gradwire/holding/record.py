@@ -135,7 +135,8 @@ class Record:
         if is_sharded(grad) or (not grad.is_sparse and is_view(grad) and all(grad.stride())):
             entries.zero_(grad, self.held)
         else:  # autograd can leave one storage in the `.grad` of two parameters
-            self.tensor.grad = entries.zeroed(grad, self.held)
+            with torch.inference_mode(False), torch.enable_grad():  # it may be differentiated
+                self.tensor.grad = entries.zeroed(grad, self.held)
 
     def hook(self) -> None:
         """Mask each gradient as it arrives, even if the tensor does not yet require any."""

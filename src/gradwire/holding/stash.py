@@ -15,7 +15,9 @@ from gradwire.core.cover import Cover
 def union(covers: Iterable[Cover | None]) -> Cover | None:
     """Return the entries in any of the covers. `None` stands for no entries."""
     present = [cover for cover in covers if cover is not None]
-    return reduce(or_, present) if present else None
+    if len(present) <= 1:
+        return present[0] if present else None
+    return reduce(or_, present).smallest()
 
 
 def minus(cover: Cover | None, other: Cover | None) -> Cover | None:

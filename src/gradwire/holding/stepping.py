@@ -33,6 +33,8 @@ def protect(step: Step, records: Sequence[Record]) -> None:
         if not (record.fresh and step.entrywise and record.masked is record.held):
             record.mask_grad()
         record.fresh = False
+        if record.held and record.held.whole:
+            step.hide(record.tensor)
         if record.frozen:
             step.keep(record.tensor, record.frozen)
         if record.zeros:

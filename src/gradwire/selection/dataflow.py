@@ -1,11 +1,10 @@
 """Read a small MLP's layout from its `forward`, where its layers' names do not tell it."""
 
 import copy
-from typing import Any
 
 from torch import fx, nn
 
-from gradwire.core.names import named_modules
+from gradwire.core.names import named_modules, unwrap
 from gradwire.core.private.modules import own_children
 from gradwire.selection.features import is_norm, is_projection
 from gradwire.selection.layouts import MLPLayout
@@ -25,34 +24,40 @@ class _Tracer(fx.Tracer):
 
 
 def _skeleton(module: nn.Module) -> nn.Module:
-    """Copy a tree of modules without its hooks or tensors: tracing runs the user's code on it."""
+    """Copy a tree of modules without its hooks, so that tracing leaves the user's as it was."""
     twin = object.__new__(type(module))
-    state: dict[str, Any] = {
-        key: copy.copy(value) if isinstance(value, list | dict | set) else value
-        for key, value in vars(module).items()
-        if key != "forward"
-    }
-    vars(twin).update(state)
-    for key, value in vars(nn.Module()).items():
-        if "hook" in key:
-            vars(twin)[key] = value
-    children = dict(named_modules(module))
-    own_children(twin).update(
-        {k: _skeleton(children[k]) for k in own_children(twin) if k in children}
-    )
+    for key, value in nn.Module.__getstate__(module).items():
+        if key != "forward":
+            vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    vars(twin).update({key: value for key, value in vars(nn.Module()).items() if "hook" in key})
+    for key, child in own_children(module).items():
+        own_children(twin)[key] = None if child is None else _skeleton(unwrap(child))
     return twin
+
+
+def _trace(block: nn.Module) -> fx.Graph | None:
+    try:
+        return _Tracer().trace(_skeleton(block))
+    except Exception:  # a forward that depends on its data cannot be read this way
+        return None
+
+
+def contradicts(block: nn.Module, layout: MLPLayout) -> bool:
+    """Whether the block's forward shows that `out_of` does not read all of `into`."""
+    graph = _trace(block)
+    upstream: dict[fx.Node, set[object]] = {}
+    for node in graph.nodes if graph else ():
+        upstream[node] = {node.target}.union(*(upstream[value] for value in node.all_input_nodes))
+        if node.op == "call_module" and node.target == layout.out_of:
+            return not upstream[node].issuperset(layout.paths())
+    return False
 
 
 def traced_layout(block: nn.Module) -> MLPLayout | None:
     """Return the layout of a block in which exactly one layer reads others unit by unit."""
-    if not any(is_projection(module) for name, module in named_modules(block) if name):
+    modules = dict(named_modules(block))
+    if sum(map(is_projection, modules.values())) < 2 or (graph := _trace(block)) is None:
         return None
-    twin = _skeleton(block)
-    try:
-        graph = _Tracer().trace(twin)
-    except Exception:  # a forward that depends on its data cannot be read this way
-        return None
-    modules = dict(named_modules(twin))
     called = {n: modules[str(n.target)] for n in graph.nodes if n.op == "call_module"}
     layers = [node for node, module in called.items() if is_projection(module)]
     if len({node.target for node in layers}) < len(layers):
@@ -81,6 +86,9 @@ def traced_layout(block: nn.Module) -> MLPLayout | None:
     if len(found) != 1:
         return None
     reader, writers = found[0]
+    # A linear layer after a convolution reads the last axis, not the channels.
+    if len({max(p.ndim for p in called[node].parameters()) for node in (reader, *writers)}) > 1:
+        return None
     # Units that also leave by another way are not hidden.
     hidden = {node for node, origin in sources.items() if origin & writers}
     if any(user not in hidden and user is not reader for node in hidden for user in node.users):

@@ -8,6 +8,7 @@ from torch import nn
 from gradwire.core.errors import SelectionError
 from gradwire.core.handles import Handle
 from gradwire.core.names import named_modules
+from gradwire.selection.dataflow import contradicts
 from gradwire.selection.features import is_projection, kinds
 from gradwire.selection.layouts import AttentionLayout, MLPLayout
 
@@ -127,7 +128,16 @@ def lookup(block: nn.Module, sort: type[L]) -> L | None:
     for row in rows:
         if isinstance(layout := row(block) if callable(row) else row, sort):
             return layout
-    return next((layout for layout in _by_names(block) if isinstance(layout, sort)), None)
+    for layout in _by_names(block):
+        if isinstance(layout, sort) and not _misnamed(block, layout):
+            return layout
+    return None
+
+
+def _misnamed(block: nn.Module, layout: Layout) -> bool:
+    """Whether a user's own block gives the customary names another meaning."""
+    customary = kinds(block)[0].startswith(("torch.Transformer", "transformers.", "timm."))
+    return isinstance(layout, MLPLayout) and not customary and contradicts(block, layout)
 
 
 def _by_names(block: nn.Module) -> Iterator[Layout]:

@@ -1,0 +1,300 @@
+"""Units and heads against zeroing them in the forward, where the last layer reads them."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import gradwire as gw
+from gradwire.selection import resolve
+from tests.selection.support import masks, randomize, zero
+
+IDS = torch.tensor([[1, 5, 2, 7], [3, 9, 4, 6]])
+SIZES = {"vocab_size": 10, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
+
+
+def hf(family, **options):
+    import transformers
+
+    options = {"intermediate_size": 12, "pad_token_id": 0, **SIZES, **options}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **options))
+    extra = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
+    if options.get("add_cross_attention"):
+        extra["encoder_hidden_states"] = torch.randn(2, 3, 16).double()
+    return model, lambda m: m(input_ids=IDS, **extra)[0]
+
+
+def lora():
+    from peft import LoraConfig, get_peft_model
+
+    model, run = hf("llama", num_key_value_heads=2)
+    return get_peft_model(model, LoraConfig(r=2, target_modules="all-linear")), run
+
+
+def on(model, *shape):
+    x = torch.randn(shape).double()
+    return model, lambda m: m(x)
+
+
+def timm(name, *args, shape=(2, 4, 16), **options):
+    from timm import layers
+    from timm.models.swin_transformer import WindowAttention
+
+    return on(getattr(layers, name, WindowAttention)(*args, **options), *shape)
+
+
+class Custom(nn.Module):
+    """Layers whose names and order of definition say nothing, or mislead."""
+
+    def __init__(self, run, **layers):
+        super().__init__()
+        self.run = run
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def custom(run, *names):
+    return on(Custom(run, **{name: nn.Linear(6, 6) for name in names}), 3, 6)
+
+
+T5 = {"d_kv": 4, "d_ff": 12, "num_decoder_layers": 1}
+OPT = {"ffn_dim": 12, "word_embed_proj_dim": 16, "activation_function": "gelu"}
+# (model and how to run it, blocks, the layer that reads the units)
+MLPS = {
+    "sequential": (
+        lambda: on(
+            nn.Sequential(nn.Linear(4, 6), nn.Sigmoid(), nn.Dropout(), nn.Linear(6, 2)), 3, 4
+        ),
+        "",
+        "3",
+    ),
+    "convolutions": (
+        lambda: on(nn.Sequential(nn.Conv1d(2, 6, 2), nn.GELU(), nn.Conv1d(6, 2, 2)), 3, 2, 5),
+        "",
+        "2",
+    ),
+    "any names": (lambda: custom(lambda m, x: x + m.a(m.b(x).tanh()), "a", "b"), "", "a"),
+    "any names, gated": (
+        lambda: custom(lambda m, x: m.w2(F.silu(m.w1(x)) * m.w3(x)), "w1", "w2", "w3"),
+        "",
+        "w2",
+    ),
+    "reversed names": (lambda: custom(lambda m, x: m.fc1(m.fc2(x).sin()), "fc1", "fc2"), "", "fc1"),
+    "bottleneck": (
+        lambda: custom(lambda m, x: m.up_proj(F.relu(m.down_proj(x))), "up_proj", "down_proj"),
+        "",
+        "up_proj",
+    ),
+    "encoder layer": (lambda: on(nn.TransformerEncoderLayer(16, 4, 12), 3, 2, 16), "", "linear2"),
+    "gpt2": (lambda: hf("gpt2"), "**.mlp", "c_proj"),
+    "llama": (lambda: hf("llama", mlp_bias=True), "**.mlp", "down_proj"),
+    "phi3": (lambda: hf("phi3"), "**.mlp", "down_proj"),
+    "neox": (lambda: hf("gpt_neox"), "**.mlp", "dense_4h_to_h"),
+    "opt": (lambda: hf("opt", **OPT), "**.layers.*", "fc2"),
+    "bert": (lambda: hf("bert"), "**.layer.*", "output.dense"),
+    "distilbert": (lambda: hf("distilbert", hidden_dim=12), "**.ffn", "lin2"),
+    "t5": (lambda: hf("t5", **T5), "**.DenseReluDense", "wo"),
+    "gated t5": (lambda: hf("t5", feed_forward_proj="gated-gelu", **T5), "**.DenseReluDense", "wo"),
+    "lora": (lora, "**.mlp", "down_proj"),
+    "timm": (lambda: timm("Mlp", 16, 12), "", "fc2"),
+    "timm glu": (lambda: timm("GluMlp", 16, 12), "", "fc2"),
+    "timm swiglu": (lambda: timm("SwiGLU", 16, 12), "", "fc2"),
+}
+ATTENTIONS = {
+    "gpt2": (lambda: hf("gpt2"), "**.attn", "c_proj"),
+    "gpt2 cross": (lambda: hf("gpt2", add_cross_attention=True), "**.crossattention", "c_proj"),
+    "llama": (lambda: hf("llama", attention_bias=True), "**.self_attn", "o_proj"),
+    "grouped": (lambda: hf("qwen2", num_key_value_heads=2), "**.self_attn", "o_proj"),
+    "wide heads": (
+        lambda: hf("qwen3", num_key_value_heads=1, head_dim=6),
+        "**.self_attn",
+        "o_proj",
+    ),
+    "phi3": (lambda: hf("phi3", num_key_value_heads=2), "**.self_attn", "o_proj"),
+    "neox": (lambda: hf("gpt_neox"), "**.attention", "dense"),
+    "opt": (lambda: hf("opt", **OPT), "**.self_attn", "out_proj"),
+    "bert": (lambda: hf("bert"), "**.attention", "output.dense"),
+    "distilbert": (lambda: hf("distilbert", hidden_dim=12), "**.attention", "out_lin"),
+    "t5": (lambda: hf("t5", **T5), "**.*Attention", "o"),
+    "lora": (lora, "**.self_attn", "o_proj"),
+    "timm": (lambda: timm("Attention", 16, 4, qkv_bias=True), "", "proj"),
+    "swin": (lambda: timm("WindowAttention", 16, 4, window_size=2), "", "proj"),
+}
+
+
+def silenced(model, where, reader, features):
+    """Copy the model, and have each block's last layer see zeros in place of some features."""
+    model = copy.deepcopy(model)
+    dim = 1 if isinstance(model, nn.Sequential) else -1
+    for block in gw.select(model, where).values():
+        block.get_submodule(reader).register_forward_pre_hook(
+            lambda _, args: args[0].index_fill(dim, features(args[0].shape[dim]), 0)
+        )
+    return model
+
+
+def check(model, run, region, reference):
+    """The region is what zeroing the units makes irrelevant: no less, and no more."""
+    model.requires_grad_()
+    before, inside = run(model), masks(model, region)
+    expected = run(reference.requires_grad_())
+    assert not torch.allclose(before, expected)
+    probe = torch.randn_like(before)
+    before.backward(probe)
+    expected.backward(probe)
+    for (name, p), q in zip(model.named_parameters(), reference.parameters(), strict=True):
+        if p.grad is not None and "relative_attention_bias" not in name:
+            # A key's bias has no effect under softmax, but for rounding.
+            matters = p.grad.abs() > 1e-7
+            unused = q.grad == 0
+            mask = inside.get(name, torch.zeros_like(matters))
+            assert torch.equal(mask & matters, unused & matters), name
+    zero(model, region)
+    torch.testing.assert_close(run(model), expected)
+
+
+@pytest.mark.parametrize("name", MLPS)
+def test_hidden_units(name):
+    make, where, reader = MLPS[name]
+    model, run = make()
+    randomize(model)
+    reference = silenced(model, where, reader, lambda width: torch.tensor([1, 4, 5]))
+    check(model, run, gw.hidden_units(where, [1, 4, 5]), reference)
+
+
+@pytest.mark.parametrize("chosen", [[1], [0, 2, 3]], ids=str)
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_heads(name, chosen):
+    make, where, reader = ATTENTIONS[name]
+    model, run = make()
+    randomize(model)
+
+    def features(width):
+        return torch.arange(width).view(4, -1)[chosen].flatten()
+
+    reference = silenced(model, where, reader, features)
+    check(model, run, gw.heads(where, chosen), reference)
+
+
+@pytest.mark.parametrize("options", [{}, {"kdim": 5, "vdim": 5}, {"add_bias_kv": True}], ids=str)
+def test_multihead_attention(options):
+    model = randomize(nn.MultiheadAttention(16, 4, **options))
+    x, memory = torch.randn(3, 2, 16).double(), torch.randn(4, 2, model.kdim).double()
+    reference = copy.deepcopy(model)
+    # Its output projection is never called, so split it off to get at the heads.
+    weight, bias = reference.out_proj.weight, reference.out_proj.bias
+    plain = {"out_proj.weight": torch.eye(16).double(), "out_proj.bias": torch.zeros(16).double()}
+
+    def run(m):
+        if m is model:
+            return m(x, memory, memory)[0]
+        heads = torch.func.functional_call(m, plain, (x, memory, memory))[0]
+        return F.linear(heads.index_fill(-1, torch.arange(4, 8), 0), weight, bias)
+
+    check(model, run, gw.heads("", 1), reference)
+
+
+def test_the_units_of_every_expert():
+    model, _ = hf("mixtral", num_local_experts=2, num_key_value_heads=4)
+    experts = randomize(model).layers[0].mlp.experts
+    x, unit = torch.randn(3, 16).double(), torch.arange(12) == 5
+    gate, up = F.linear(x, experts.gate_up_proj[1]).chunk(2, -1)
+    expected = F.linear((F.silu(gate) * up).masked_fill(unit, 0), experts.down_proj[1])
+    found = masks(model, gw.hidden_units("**.mlp", 5))
+    assert [mask.sum() for mask in found.values()] == [2 * 2 * 16, 2 * 16]
+    assert found["layers.0.mlp.experts.gate_up_proj"][:, [5, 17]].all()
+    zero(model, gw.hidden_units("**.experts", 5))
+    torch.testing.assert_close(
+        experts.float()(x.float(), torch.ones(3, 1).long(), torch.ones(3, 1)), expected.float()
+    )
+
+
+def fused():
+    def run(m, x):
+        pairs = m.fc1(x).unflatten(-1, (6, 2))
+        return m.fc2(pairs[..., 0].sigmoid() * pairs[..., 1])
+
+    return on(Custom(run, fc1=nn.Linear(4, 12), fc2=nn.Linear(6, 2)), 3, 4)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        fused,
+        lambda: on(nn.Sequential(nn.Linear(6, 6), nn.Softmax(-1), nn.Linear(6, 6)), 1),
+        lambda: on(nn.Sequential(nn.Linear(6, 6), nn.GLU(), nn.Linear(3, 6)), 1),
+        lambda: on(nn.Sequential(*(nn.Linear(6, 6) for _ in range(3))), 1),
+        lambda: custom(lambda m, x: m.fc3(m.fc2(m.fc1(x))), "fc1", "fc2", "fc3"),
+        lambda: custom(lambda m, x: m.fc1(x) + m.fc2(x), "fc1", "fc2"),
+        lambda: on(nn.Sequential(nn.Conv1d(6, 6, 1), nn.Linear(6, 6)), 1),
+        lambda: custom(lambda m, x: m.a(m.b(x).flip(-1)), "a", "b"),
+        lambda: custom(lambda m, x: m.a(h := m.b(x)) + h, "a", "b"),
+        lambda: custom(lambda m, x: m.a(m.b(x)) if x.sum() > 0 else m.b(m.a(x)), "a", "b"),
+    ],
+)
+def test_an_unknown_mlp_is_refused(make):
+    with pytest.raises(gw.SelectionError, match="register_layout"):
+        resolve(make()[0], gw.hidden_units("", 0))
+
+
+def test_a_fused_attention_is_not_known_by_its_names():
+    block = Custom(None, qkv=nn.Linear(4, 12), proj=nn.Linear(4, 4))
+    block.num_heads = 2
+    with pytest.raises(gw.SelectionError, match=r"register_layout\(Custom, gw.AttentionLayout"):
+        resolve(block, gw.heads("", 0))
+    layout = gw.AttentionLayout({"qkv": "qkv"}, "proj", 2, interleaved=True)
+    with gw.register_layout(Custom, lambda block: layout):
+        assert masks(block, gw.heads("", 0))["qkv.bias"].tolist() == [1] * 6 + [0] * 6
+
+
+def test_a_registered_layout_lasts_until_removed():
+    model, run = fused()
+    randomize(model)
+    reference = silenced(model, "", "fc2", lambda width: torch.tensor([2]))
+    with gw.register_layout(Custom, gw.MLPLayout("fc1", "fc2", fused=2, interleaved=True)):
+        check(model, run, gw.hidden_units("", 2), reference)
+    with pytest.raises(gw.SelectionError, match="12 outputs"):
+        resolve(model, gw.hidden_units("", 2))
+
+
+def test_bad_layouts():
+    with pytest.raises(gw.SelectionError, match="module class first"):
+        gw.register_layout("Custom", gw.MLPLayout("a", "b"))
+    with pytest.raises(gw.SelectionError, match="must be a gw.MLPLayout"):
+        gw.register_layout(Custom, {"into": "a"})
+    with pytest.raises(gw.SelectionError, match="each of 'q', 'k' and 'v'"):
+        gw.AttentionLayout({"qk": "qk"}, "o", 2)
+    with (
+        gw.register_layout(Custom, gw.MLPLayout("fc_1", "fc2")),
+        pytest.raises(gw.SelectionError, match="names 'fc_1'.*Nearest: 'fc1'"),
+    ):
+        resolve(fused()[0], gw.hidden_units("", 0))
+
+
+def test_the_wrong_level_points_to_the_right_one():
+    model, _ = hf("bert")
+    with pytest.raises(gw.SelectionError, match="It knows 'encoder.layer.0.attention'"):
+        resolve(model, gw.heads("**.attention.self", 0))
+    with pytest.raises(gw.SelectionError, match="It knows 'encoder.layer.0'"):
+        resolve(model, gw.hidden_units("encoder", 0))
+    with pytest.raises(gw.SelectionError, match="out of range for the 4 heads"):
+        resolve(model, gw.heads("**.attention", 4))
+
+
+def test_reading_a_forward_leaves_the_block_alone():
+    def run(m, x):
+        m.seen.append(x)
+        m.last = x
+        return m.a(m.b(x))
+
+    model, _ = custom(run, "a", "b")
+    model.seen = []
+    model.a.register_forward_hook(lambda *_: model.seen.append("hook"))
+    before = dict(vars(model))
+    assert list(masks(model, gw.hidden_units("", 0))) == ["a.weight", "b.weight", "b.bias"]
+    assert vars(model) == before and not model.seen
