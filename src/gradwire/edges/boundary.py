@@ -98,10 +98,10 @@ def _leave(
     output = put(box.pop(), iter(news))
     del olds
     linked = False
-    for at, reference, strict, _ in shared:
+    for at, reference, strict, via, _ in shared:
         # With our references gone, a base is alive only if someone else can still use it.
         if (base := reference()) is not None:
-            old, new = news[at], links.link(news[at], base, visit.label, strict)
+            old, new = news[at], links.link(news[at], base, visit.label, strict, via)
             news, linked = [new if t is old else t for t in news], True
     return put(output, iter(news)) if linked else output
 
@@ -113,16 +113,18 @@ def _sharing(
     given: list[Tensor],
     aliases: Sequence[Tensor],
     written: list[int],
-) -> list[tuple[int, Any, bool, Tensor | None]]:
-    """List the outputs that are cut off from their base: position, base, strictness, a hold."""
+) -> list[tuple[int, Any, bool, links.Via | None, Tensor | None]]:
+    """List the outputs that are cut off from their base, with what `link` needs, and a hold."""
     shared = []
     for at, old in enumerate(olds):
         new = news[at]
         if not old.requires_grad or (at and index_of(new, news) != at):
             continue
         base = own = base_of(old)
+        written_back = False
         if aliases is not given and (source := index_of(base, aliases)) >= 0:
             base = base_of(given[source])
+            written_back = source in written and own is not base
         if new is old and base is own:
             continue
         beside = len(olds) > 1 and any(
@@ -133,8 +135,9 @@ def _sharing(
             adopt(old, new)
             news[:] = [old if t is new else t for t in news]
             continue
+        via = links.source_of(old, own, written_back) if old is not own else None
         strict = visit.strict or links.has_strict_link(own)
-        shared.append((at, weakref.ref(base), strict, base if beside else None))
+        shared.append((at, weakref.ref(base), strict, via, base if beside else None))
     return shared
 
 
@@ -147,8 +150,9 @@ def _rederive(outputs: list[Tensor], pairs: list[tuple[Tensor, Tensor]]) -> list
                 done[at] = done[first]
             elif output is alias:
                 done[at] = tensor
-            elif base_of(output) is alias and output.dtype == alias.dtype:
-                done[at] = _view_like(output, base_of(tensor))
+            elif base_of(output) is alias and not links.has_link(alias):  # or it has edges to keep
+                if output.dtype == alias.dtype:
+                    done[at] = _view_like(output, base_of(tensor))
     return done
 
 

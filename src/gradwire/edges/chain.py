@@ -110,7 +110,12 @@ class Chain:
             elif not isinstance(step, AtForward):
                 steps.append(step)
             elif (made := _ask(step, place, value)) is not None:
-                self._resolve(_flatten(made, "at_forward factory's"), place, value, steps)
+                if not isinstance(made, (list, tuple, AtForward)) and not callable(made):
+                    raise RuleError(
+                        f"The at_forward factory for {where(place)} returned a "
+                        f"{type(made).__name__}. Return a rule, such as gw.rules.mask(m), or None."
+                    )
+                self._resolve(_flatten(made, self.side), place, value, steps)
 
 
 def _ask(step: AtForward, place: Place, value: Tensor) -> Any:

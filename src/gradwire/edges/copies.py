@@ -37,7 +37,8 @@ def cross(visit: Visit, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[st
     keys, given = find_in_call(args, kwargs)
     twins = visit.inputs(args, kwargs, keys, given)
     before = [_state(twin) for twin in twins]
-    if twins is not given:
+    swapped = any(twin is not tensor for twin, tensor in zip(twins, given, strict=True))
+    if swapped:
         args, kwargs = effect(put_in_call, args, kwargs, twins)
     output = proceed(args, kwargs)
     written = [at for at, twin in enumerate(twins) if _state(twin)[0] != before[at][0]]
@@ -62,7 +63,7 @@ def cross(visit: Visit, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[st
                 if memories[other] == memories[at] and olds[other] is not old and new is not old:
                     news[at] = _guard(visit, news[other], new)
     output = effect(put, output, iter(news))
-    if twins is not given:
+    if swapped:
         effect(restore, args, kwargs, twins, given)
     return output
 

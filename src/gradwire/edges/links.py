@@ -19,6 +19,9 @@ from gradwire.core.passage import across
 from gradwire.core.private import aliasing
 from gradwire.edges.nodes import nodes_since
 
+Via = tuple[GradientEdge, Any]
+"""An alias's history, and its size, stride and offset."""
+
 
 def shared_memory_error(label: str | None) -> GradwireError:
     """Explain an in-place op that cannot be followed."""
@@ -37,8 +40,9 @@ class _Link:
         self.label, self.strict = label, strict
         self.viewable = _is_viewable(output, base)
         if self.viewable:
-            offset = output.storage_offset() - base.storage_offset()
-            self.geometry = (output.size(), output.stride(), offset)
+            self.base_offset = base.storage_offset()
+            self.geometry = _geometry(output, self.base_offset)
+        self.via: Via | None = None
         self.settled = False  # no in-place op has bypassed it, and none can
         self.ran_in = -1  # the latest backward that came through it
         self.view: Any = lambda: None
@@ -111,17 +115,21 @@ class _Memory:
             return None
         (through,) = torch.autograd.grad(
             [path],  # type: ignore[list-item]
-            [GradientEdge(aliasing.running_node(), self.position)],
+            [last.via[0] if last.via else GradientEdge(aliasing.running_node(), self.position)],
             [grad.as_strided(*last.geometry)],
             retain_graph=True,
             create_graph=torch.is_grad_enabled(),
             allow_unused=True,
         )
-        if any(link.ran_in < now for link in links[:-1]):  # beside this output, not behind it
-            return None
+        if through is None or any(link.ran_in < now for link in links[:-1]):
+            return None  # another output is beside this one, not behind it
         rest = grad.new_empty_strided(grad.size(), grad.stride()).copy_(grad)
         rest.as_strided(*last.geometry).zero_()
-        return rest if through is None else rest + through
+        if last.via:
+            size, stride, offset = last.via[1]
+            place = size, stride, offset - last.base_offset
+            through = torch.as_strided_scatter(torch.zeros_like(rest), through, *place)
+        return rest + through
 
 
 class _View(Function):
@@ -139,6 +147,29 @@ class _View(Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         return tangents[0]
+
+
+def _geometry(tensor: Tensor, origin: int) -> Any:
+    return tensor.size(), tensor.stride(), tensor.storage_offset() - origin
+
+
+def _behind(history: Any, base: Tensor) -> list[_Link]:
+    """Return the links between a node and the present history of `base`, nearest first."""
+    if _memory_of(base) is None:
+        return []
+    nodes = nodes_since([history], aliasing.node_number(base.grad_fn) + 1)
+    return [node.tether.link for node in nodes if hasattr(node, "tether")]
+
+
+def source_of(output: Tensor, own: Tensor, written_back: bool) -> Via | None:
+    """Say where the history of `output`, a view of `own`, ends, if not at the caller's base.
+
+    That is so when it was made from an alias whose in-place change was then written back.
+    """
+    for earlier in _behind(output.grad_fn, own):
+        if earlier.via:
+            return earlier.via
+    return (get_gradient_edge(own), _geometry(own, 0)) if written_back else None
 
 
 def _is_viewable(tensor: Tensor, base: Tensor) -> bool:
@@ -161,13 +192,18 @@ def _memory_of(base: Tensor) -> _Memory | None:
     return None if node is None else node.metadata.get((_Memory, base.output_nr))
 
 
+def has_link(base: Tensor) -> bool:
+    """Whether some view of `base` has edges in its history."""
+    return _memory_of(base) is not None
+
+
 def has_strict_link(base: Tensor) -> bool:
     """Whether an output on this memory has edges that may not be bypassed."""
     memory = _memory_of(base)
     return memory is not None and any(link.strict for link in memory.links)
 
 
-def link(output: Tensor, base: Tensor, label: str, strict: bool) -> Tensor:
+def link(output: Tensor, base: Tensor, label: str, strict: bool, via: Via | None) -> Tensor:
     """Return a view of `base` with the history of `output`, an alias of that memory.
 
     Unless `strict`, a gradient that cannot be sent through `output` passes it by.
@@ -188,6 +224,7 @@ def link(output: Tensor, base: Tensor, label: str, strict: bool) -> Tensor:
         if not joined.viewable:
             joined.strict = True  # autograd does not follow it either
             return tensors
+        joined.via = via
         tether = _Tether(joined, memory, get_gradient_edge(tensors[0]))
         view = _View.apply(tensors[0], (base,), tether)
         aliasing.allow_in_place(view)
@@ -199,7 +236,5 @@ def link(output: Tensor, base: Tensor, label: str, strict: bool) -> Tensor:
 
 def settle(history: Any, base: Tensor) -> None:
     """Note that an in-place op on `base` has kept the links behind `history` on its path."""
-    if _memory_of(base) is not None:
-        for node in nodes_since([history], aliasing.node_number(base.grad_fn) + 1):
-            if (tether := getattr(node, "tether", None)) is not None:
-                tether.link.settled = True
+    for kept in _behind(history, base):
+        kept.settled = True

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 Key = tuple[Any, ...]
 """The path to a tensor: positions, keywords, mapping keys and field names."""
@@ -16,9 +17,11 @@ _SUBSCRIPTED = (list, dict, UserDict, deque)
 _ATOMS = (int, float, str, Size)
 
 
-def _items(value: Any) -> Iterable[tuple[Any, Any]] | None:
+def _items(value: Any, above: tuple[Any, ...] = ()) -> Iterable[tuple[Any, Any]] | None:
     if value is None or isinstance(value, _ATOMS):
         return None
+    if above and not is_dynamo_compiling() and index_of(value, above) >= 0:
+        return None  # a container that holds itself
     if isinstance(value, (tuple, list, deque)):
         return list(enumerate(value))
     if isinstance(value, (dict, UserDict)):  # before dataclasses: a `ModelOutput` is both
@@ -64,8 +67,8 @@ def find_in_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Ke
 def _collect(
     value: Any, key: Key, keys: list[Key], tensors: list[Tensor], above: tuple[Any, ...]
 ) -> None:
-    items = _items(value)
-    if items is None or index_of(value, above) >= 0:
+    items = _items(value, above)
+    if items is None:
         return
     for name, item in items:
         if isinstance(item, Tensor):
@@ -75,33 +78,40 @@ def _collect(
             _collect(item, (*key, name), keys, tensors, (*above, value))
 
 
-def put(value: Any, new: Iterator[Any], above: tuple[Any, ...] = ()) -> Any:
+def put(value: Any, new: Iterator[Any]) -> Any:
     """Return `value` with the next of `new` in place of each tensor, in the order of `find`.
 
     Mutable containers are edited, so that all who hold one still share it.
     """
-    if isinstance(value, Tensor):
-        return next(new)
-    items = _items(value)
-    if items is None or index_of(value, above) >= 0:
-        return value
-    results, changed = [], False
+    return next(new) if isinstance(value, Tensor) else _put(value, new, ())[0]
+
+
+def _put(value: Any, new: Iterator[Any], above: tuple[Any, ...]) -> tuple[Any, bool]:
+    """Also return whether the result is a new object: Dynamo cannot compare tuples' identity."""
+    items = _items(value, above)
+    if items is None:
+        return value, False
+    is_tuple, results, changed = isinstance(value, tuple), [], False
     for name, item in items:
-        result = next(new) if isinstance(item, Tensor) else put(item, new, (*above, value))
+        if isinstance(item, Tensor):
+            result = next(new)
+            is_new = result is not item
+        else:
+            result, is_new = _put(item, new, (*above, value))
         results.append(result)
-        if result is not item:
+        if is_new and is_tuple:
             changed = True
-            if not isinstance(value, tuple):
-                _set(value, name, result)
-    return _tuple_of(type(value), results) if changed and isinstance(value, tuple) else value
+        elif is_new:
+            _set(value, name, result)
+    return _tuple_of(type(value), results) if changed else value, changed
 
 
 def mirror(value: Any, new: Iterator[Any], blank: bool = False, above: tuple[Any, ...] = ()) -> Any:
     """Do `put` on new containers. With `blank`, whatever is not a tensor becomes `None`."""
     if isinstance(value, Tensor):
         return next(new)
-    items = _items(value)
-    if items is None or index_of(value, above) >= 0:
+    items = _items(value, above)
+    if items is None:
         return None if blank else value
     results = [(name, mirror(item, new, blank, (*above, value))) for name, item in items]
     if isinstance(value, tuple):

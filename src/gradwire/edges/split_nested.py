@@ -41,7 +41,7 @@ class _Nested(Visit):
     def __init__(
         self, label: str, frame: ParameterEdges, back_for: Callable[[Key, Tensor], Back]
     ) -> None:
-        self.label, self.back_for = label, back_for
+        self.label, self.back_for, self.module = label, back_for, next(iter(frame.owners))
         self.parameters, self.stand_ins = frame.sources, frame.aliases  # filled as the layer runs
         self.start = next_node_number()
         self.sources: list[Tensor] = []
@@ -58,15 +58,18 @@ class _Nested(Visit):
             self.ends.append(get_gradient_edge(alias))
             return alias
 
-        return each_once(keys, tensors, change)
+        self.given, self.aliases = tensors, each_once(keys, tensors, change)
+        return self.aliases
 
     def outputs(self, output: Any, keys: list[Key], tensors: list[Tensor]) -> Sequence[Tensor]:
-        if not self.parameters:
+        if not any(p.requires_grad for p in self.module.parameters()):
             return tensors
         ends = [*self.ends, *map(get_gradient_edge, self.stand_ins)]
         own = [at for at, t in enumerate(tensors) if t.requires_grad and index_of(t, tensors) == at]
         outputs = [tensors[at] for at in own]
-        roots = [get_gradient_edge(tensor) for tensor in outputs]
+        # An input that the layer changed in place has its history from its alias.
+        inside = [t if (at := index_of(t, self.given)) < 0 else self.aliases[at] for t in outputs]
+        roots = [get_gradient_edge(tensor) for tensor in inside]
         self._check([root.node for root in roots], {end.node for end in ends})
         backs = [self.back_for(keys[at], tensors[at]) for at in own]
         inner = (roots, backs, ends[: len(self.ends)], ends[len(self.ends) :])
@@ -109,14 +112,13 @@ class _Twice(Function):
         starts = [root for root, _, _ in arrived]
         higher = torch.is_grad_enabled()
 
-        def through(ends: list[Any], given: list[Tensor], keep: bool) -> Sequence[Tensor | None]:
+        def through(ends: list[Any], given: list[Tensor]) -> Sequence[Tensor | None]:
             if not ends or not starts:
                 return [None] * len(ends)
-            return torch.autograd.grad(starts, ends, given, keep, higher, allow_unused=True)
+            return torch.autograd.grad(starts, ends, given, True, higher, allow_unused=True)
 
-        to_inputs = through(inputs, [grad for _, _, grad in arrived], True)
-        keep = keeps_graph()
-        to_parameters = through(parameters, [back(grad) for _, back, grad in arrived], keep)
-        if not keep:
-            ctx.inner = None  # frees what only the inputs' gradients needed
+        to_inputs = through(inputs, [grad for _, _, grad in arrived])
+        to_parameters = through(parameters, [back(grad) for _, back, grad in arrived])
+        if not keeps_graph():
+            ctx.inner = None  # frees the layer's graph, unless a second derivative still needs it
         return None, None, *to_inputs, *to_parameters

@@ -60,9 +60,12 @@ def direct_apply(function: type[Function]) -> Callable[..., Any]:
 
 def adopt(tensor: Tensor, twin: Tensor) -> None:
     """Give `tensor` the history of `twin`, which is on the same memory. Nothing is copied."""
-    before = version(tensor)
+    layers = [tensor]
+    while _C._functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(_C._functorch.get_unwrapped(layers[-1]))
+    before = [version(layer) for layer in layers]
     tensor.copy_(twin)
-    _C._autograd._unsafe_set_version_counter((tensor,), (before,))
+    _C._autograd._unsafe_set_version_counter(layers, before)
     tensor.grad_fn  # noqa: B018  A view notes the version at which its history was last read.
 
 
