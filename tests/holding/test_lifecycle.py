@@ -278,14 +278,36 @@ def test_a_reparametrized_parameter_is_an_error():
     model = s.mlp()
     with gw.freeze(model, s.region()):
         parametrizations.weight_norm(model[0])
-        with pytest.raises(gw.GradwireError, match="'0.weight' was reparametrized"):
+        with pytest.raises(gw.GradwireError, match=r"'0.weight' was reparametrized"):
             s.train(model, s.adamw(model))
+
+
+def test_an_ablation_keeps_its_values_through_a_reparametrization():
+    model = s.mlp()
+    start, hold = s.values(model), gw.ablate(model, s.region())
+    parametrizations.weight_norm(model[0])
+    with pytest.raises(gw.GradwireError, match="was reparametrized"):
+        hold.remove()
+    nn.utils.parametrize.remove_parametrizations(model[0], "weight")
+    hold.remove()
+    s.assert_held(model, start)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model():
+    model = torch.jit.script(plain := s.mlp())  # the two share their parameters
+    start = s.values(plain)
+    with gw.ablate(model, s.region()):
+        s.train(model, s.adamw(model))
+        model.load_state_dict(model.state_dict())
+        s.assert_held(plain, s.zeros(plain))
+    s.assert_held(plain, start)
 
 
 def test_bad_input_changes_nothing():
     model = s.mlp()
     start, wrong = s.values(model), ["0", gw.entries("2.weight", torch.ones(2, 2))]
-    with pytest.raises(gw.SelectionError, match="does not fit '2.weight'"):
+    with pytest.raises(gw.SelectionError, match=r"does not fit '2.weight'"):
         gw.prune(model, wrong)
     with gw.ablate(model, s.region()) as hold:
         with pytest.raises(gw.SelectionError):
@@ -294,5 +316,5 @@ def test_bad_input_changes_nothing():
     s.assert_same(model, start)
     with pytest.raises(gw.GradwireError, match="was removed"):
         hold.update("0")
-    with pytest.raises(gw.GradwireError, match="'0.weight' is on the meta device"):
+    with pytest.raises(gw.GradwireError, match=r"'0.weight' is on the meta device"):
         gw.ablate(model.to("meta"), "0")

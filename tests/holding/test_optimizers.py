@@ -232,7 +232,7 @@ def test_an_optimizer_of_copies_is_reported(hold):
             p.data.copy_(master)
 
     step()
-    with pytest.warns(gw.GradwireWarning, match="'0.weight'.*copies of the parameters"):
+    with pytest.warns(gw.GradwireWarning, match=r"'0.weight'.*copies of the parameters"):
         step()
     with pytest.warns(gw.GradwireWarning, match="not being kept"):
         handle.remove()

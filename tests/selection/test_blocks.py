@@ -148,7 +148,7 @@ def check(model, run, region, reference):
     before.backward(probe)
     expected.backward(probe)
     for (name, p), q in zip(model.named_parameters(), reference.parameters(), strict=True):
-        if p.grad is not None and "relative_attention_bias" not in name:
+        if p.grad is not None and "relative_" not in name:  # position biases are left out
             # A key's bias has no effect under softmax, but for rounding.
             matters = p.grad.abs() > 1e-7
             unused = q.grad == 0
@@ -265,22 +265,22 @@ def test_a_registered_layout_lasts_until_removed():
 def test_bad_layouts():
     with pytest.raises(gw.SelectionError, match="module class first"):
         gw.register_layout("Custom", gw.MLPLayout("a", "b"))
-    with pytest.raises(gw.SelectionError, match="must be a gw.MLPLayout"):
+    with pytest.raises(gw.SelectionError, match=r"must be a gw.MLPLayout"):
         gw.register_layout(Custom, {"into": "a"})
     with pytest.raises(gw.SelectionError, match="each of 'q', 'k' and 'v'"):
         gw.AttentionLayout({"qk": "qk"}, "o", 2)
     with (
         gw.register_layout(Custom, gw.MLPLayout("fc_1", "fc2")),
-        pytest.raises(gw.SelectionError, match="names 'fc_1'.*Nearest: 'fc1'"),
+        pytest.raises(gw.SelectionError, match=r"names 'fc_1'.*Nearest: 'fc1'"),
     ):
         resolve(fused()[0], gw.hidden_units("", 0))
 
 
 def test_the_wrong_level_points_to_the_right_one():
     model, _ = hf("bert")
-    with pytest.raises(gw.SelectionError, match="It knows 'encoder.layer.0.attention'"):
+    with pytest.raises(gw.SelectionError, match=r"It knows 'encoder.layer.0.attention'"):
         resolve(model, gw.heads("**.attention.self", 0))
-    with pytest.raises(gw.SelectionError, match="It knows 'encoder.layer.0'"):
+    with pytest.raises(gw.SelectionError, match=r"It knows 'encoder.layer.0'"):
         resolve(model, gw.hidden_units("encoder", 0))
     with pytest.raises(gw.SelectionError, match="out of range for the 4 heads"):
         resolve(model, gw.heads("**.attention", 4))

@@ -104,7 +104,7 @@ def test_a_computed_weight_is_refused_with_its_real_parameters(compute, real):
     ids=str,
 )
 def test_an_unknown_layer_is_refused(layer):
-    with pytest.raises(gw.SelectionError, match="gw.entries"):
+    with pytest.raises(gw.SelectionError, match=r"gw.entries"):
         resolve(layer, gw.out_features("", 0))
 
 

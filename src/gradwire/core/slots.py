@@ -35,7 +35,7 @@ class Slot:
         return list({id(t): t for t in (self._at(*place) for place in self.places)}.values())
 
     def _at(self, module: nn.Module, attribute: str) -> Tensor:
-        tensor = own_parameters(module).get(attribute)
+        tensor = parameter_at(module, attribute)
         if tensor is None:
             raise GradwireError(
                 f"Parameter {self.name!r} was removed or reparametrized after gradwire attached "
@@ -45,6 +45,12 @@ class Slot:
 
     def __repr__(self) -> str:
         return f"Slot({self.name!r})"
+
+
+def parameter_at(module: nn.Module, attribute: str) -> Tensor | None:
+    """Return a module's own parameter of that name, if it has one."""
+    own = own_parameters(module)
+    return own[attribute] if attribute in own else None  # noqa: SIM401 (TorchScript has no `get`)
 
 
 def slots(model: nn.Module) -> list[Slot]:

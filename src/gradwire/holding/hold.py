@@ -144,6 +144,8 @@ class Hold(Handle):
         if ablating or not removing:
             for record in [*self._records(), *filter(None, map(keeper.find, covers))]:
                 record.check()
+                if ablating and record.successors():  # its values would have nowhere to go
+                    raise record.reparametrized()
         for slot in covers:
             if ablating and slot.get().is_meta:
                 raise GradwireError(

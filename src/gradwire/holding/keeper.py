@@ -15,10 +15,9 @@ from gradwire.core import stillness
 from gradwire.core.cover import Cover
 from gradwire.core.errors import GradwireError
 from gradwire.core.plain import lift, overlay
-from gradwire.core.private.modules import own_parameters
 from gradwire.core.private.replacement import ASSIGN, CONVERT, LOAD, is_fsdp_managed, reshard
 from gradwire.core.shards import is_sharded
-from gradwire.core.slots import Slot, slots
+from gradwire.core.slots import Slot, parameter_at, slots
 from gradwire.core.step import Step
 from gradwire.holding import loading
 from gradwire.holding.record import Record
@@ -76,7 +75,7 @@ class _Keeper:
                     loading.receive(record, load)
 
     def _refresh(self, attribute: str) -> Record:
-        record = self.follow(attribute, own_parameters(self.module).get(attribute))
+        record = self.follow(attribute, parameter_at(self.module, attribute))
         record.hook()
         record.witness.forget()
         return record
@@ -164,7 +163,7 @@ def catch_up() -> None:
     loading.settle(records())
     for record in records():
         for module, attribute in list(record.places):
-            now = own_parameters(module).get(attribute)
+            now = parameter_at(module, attribute)
             if now is not record.tensor and not is_fsdp_managed(module):
                 _replace(module, attribute, now)
 

@@ -15,6 +15,7 @@ from gradwire.core.errors import GradwireError
 from gradwire.core.private.optimizers import uncompiled
 from gradwire.core.private.tensors import is_view, reconnect_hooks
 from gradwire.core.shards import gathered, is_sharded
+from gradwire.core.slots import parameter_at
 from gradwire.holding.stash import Stash, minus, union
 from gradwire.holding.strays import Witness
 
@@ -76,6 +77,24 @@ class Record:
                 f"{tuple(self.tensor.shape)}. Remove the hold before resizing, then hold again."
                 + (kept if self.saved else "")
             )
+
+    def successors(self) -> list[Tensor]:
+        """List the parameters that have taken over from the tensor, as under weight norm."""
+        found = [
+            parameter
+            for module, attribute in self.places
+            if parameter_at(module, attribute) is None
+            for name, parameter in module.named_parameters()
+            if name.startswith((f"{attribute}_", f"parametrizations.{attribute}."))
+        ]
+        return [] if any(parameter is self.tensor for parameter in found) else found
+
+    def reparametrized(self) -> GradwireError:
+        """Return the error for a tensor that has `successors`."""
+        return GradwireError(
+            f"Held parameter {self.name!r} was reparametrized, so its entries now come from "
+            "other parameters. Undo that, remove the hold, reparametrize, then hold those."
+        )
 
     def set(self, claim: Claim, cover: Cover | None, given: Iterable[Stash] = ()) -> None:
         """Change one claim and the tensor with it. `given` are values for an ablation to keep."""

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from gradwire.core.errors import GradwireError
-from gradwire.core.private.modules import own_parameters
 from gradwire.core.step import Step
 from gradwire.holding import momentum, strays
 from gradwire.holding.record import Record
@@ -20,7 +18,8 @@ def protect(step: Step, records: Sequence[Record]) -> None:
             record.check()
             ours.append(record)
         elif record.held and record.fits:
-            _check_places(step, record)
+            if any(id(successor) in step.ids for successor in record.successors()):
+                raise record.reparametrized()
             if record.witness.passed_over(optimizer, record.tensor, record.held):
                 moved.append(record.name)
     strays.warn_of(moved)
@@ -39,15 +38,3 @@ def protect(step: Step, records: Sequence[Record]) -> None:
             step.keep(record.tensor, record.frozen)
         if record.zeros:
             step.zero(record.tensor, record.zeros)
-
-
-def _check_places(step: Step, record: Record) -> None:
-    for module, attribute in record.places:
-        if attribute not in own_parameters(module) and any(
-            id(parameter) in step.ids and attribute in name
-            for name, parameter in module.named_parameters()
-        ):
-            raise GradwireError(
-                f"Held parameter {record.name!r} was reparametrized, so the optimizer now moves "
-                "it through other parameters. Remove the hold, then hold those."
-            )

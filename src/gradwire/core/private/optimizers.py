@@ -36,7 +36,7 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     """Like `torch.compiler.disable`, but without being the one to import Dynamo."""
-    disabled = torch._disable_dynamo(function)
+    disabled: Callable[P, R] = vars(torch)["_disable_dynamo"](function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
