@@ -11,6 +11,7 @@ from gradwire.core.errors import GradwireWarning
 from gradwire.core.handles import Handle
 from gradwire.core.names import describe, join, named_modules
 from gradwire.edges.copies import effect
+from gradwire.edges.labels import Label
 
 _LATE = (
     "It binds to a forward, so attach it before the forward, not between forward and backward. "
@@ -22,7 +23,7 @@ class Entry:
     """One handle's part on one module."""
 
     def __init__(self, name: str, module: nn.Module) -> None:
-        self.name, self.module = name, module
+        self.label = Label(name, module)
         self.ran = False
 
     def mark(self) -> None:
@@ -63,7 +64,7 @@ class Attachment(Handle):
                 self._warn(f"will never run on {describe(name, selected[name])}: {why}", 4)
 
     def _expect(self, entry: Entry) -> None:
-        if entry.name not in self._uncalled:
+        if entry.label.name not in self._uncalled:
             self._expected.append(entry)
 
     def _arm(self, model: nn.Module) -> None:
@@ -80,7 +81,7 @@ class Attachment(Handle):
             self._alarm.callback(parameter.register_hook(ring).remove)
 
     def _report(self, stacklevel: int) -> None:
-        idle = [describe(e.name, e.module) for e in self._expected if not e.ran]
+        idle = [str(e.label) for e in self._expected if not e.ran]
         self._expected = []
         if idle:
             more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""

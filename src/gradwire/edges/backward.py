@@ -4,24 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwire.core.errors import RuleError
-from gradwire.core.names import describe
 from gradwire.core.private.scaling import scale_of
-from gradwire.edges.nests import Key
+from gradwire.edges.labels import Place, where
 from gradwire.rules import BuiltinRule
 
-Place = tuple[str, nn.Module | None, str, Key]
-"""An edge: the module's name, the module, the side and the key."""
-
 _RETURN = "A rule takes one gradient and returns one tensor of the same shape"
-
-
-def where(place: Place) -> str:
-    """Name an edge in a message."""
-    name, module, side, key = place
-    return "gw.tap" if module is None else f"{side} of {describe(name, module)} at key {key!r}"
 
 
 def apply_rules(steps: Sequence[Any], scaler: Any, place: Place, grad: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from gradwire.edges.attachment import Attachment, Entry
 from gradwire.edges.boundary import cross
 from gradwire.edges.chain import check_scaler
 from gradwire.edges.fused import unfuse_around
+from gradwire.edges.labels import Label
 from gradwire.edges.nests import Key, index_of, mirror
 from gradwire.edges.nodes import edge, graft
 from gradwire.edges.record import Gradients, Record
@@ -130,7 +131,7 @@ class _Recorder(Station):
 class _Recording(Visit):
     """A rerun takes no values, but builds the same graph."""
 
-    def __init__(self, label: str, record: Record, first: bool) -> None:
+    def __init__(self, label: Label, record: Record, first: bool) -> None:
         self.label, self.record, self.first = label, record, first
 
     def inputs(

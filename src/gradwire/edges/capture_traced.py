@@ -13,6 +13,7 @@ from gradwire.core.passage import across
 from gradwire.core.private.aliasing import backward_id, next_node_number, node_number, running_node
 from gradwire.core.private.compiler import constant
 from gradwire.edges.copies import effect
+from gradwire.edges.labels import Label
 from gradwire.edges.nests import Key, from_outline, index_of, outline
 from gradwire.edges.record import Record
 from gradwire.edges.station import is_replaying
@@ -55,7 +56,7 @@ def _new_site() -> int:
 class Recording(Visit):
     """The traced side of one call."""
 
-    def __init__(self, label: str, port: Port) -> None:
+    def __init__(self, label: Label, port: Port) -> None:
         self.label, self.port, self.site = label, port, _new_site()
 
     def inputs(

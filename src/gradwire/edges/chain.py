@@ -4,7 +4,6 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -15,28 +14,37 @@ from gradwire.core.errors import GradwireWarning, RuleError
 from gradwire.core.private.aliasing import transforming, unobserved
 from gradwire.core.private.compiler import constant
 from gradwire.core.private.scaling import start_scaler
-from gradwire.edges.backward import Place, apply_rules, where
+from gradwire.edges.backward import apply_rules
+from gradwire.edges.labels import Label, Place, where
 from gradwire.edges.nests import Key
 from gradwire.edges.nodes import Back
 from gradwire.rules import BuiltinRule
 
 
-@dataclass
 class Site:
     """One edge of one call, as `at_forward` shows it.
 
     Attributes:
-        name: The module's name in the model. Empty for `tap`.
-        module: The module. `None` for `tap`.
         key: The path to the argument, output or parameter: `(0,)`, `("mask",)`, `("weight",)`,
             or `()` for an output that is one tensor.
         value: The tensor, detached. If the rule keeps it, it keeps the values that it has now.
     """
 
-    name: str
-    module: nn.Module | None
-    key: Key
-    value: Tensor
+    def __init__(self, label: Label, key: Key, value: Tensor) -> None:
+        self._label, self.key, self.value = label, key, value
+
+    @property
+    def name(self) -> str:
+        """The module's name in the model. Empty for `tap`."""
+        return self._label.name
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The module. `None` for `tap`."""
+        return self._label.module
+
+    def __repr__(self) -> str:
+        return f"Site(name={self.name!r}, key={self.key!r})"
 
 
 class AtForward:
@@ -119,14 +127,14 @@ class Chain:
 
 
 def _ask(step: AtForward, place: Place, value: Tensor) -> Any:
-    name, module, _, key = place
+    label, _, key = place
     if torch.compiler.is_dynamo_compiling() or transforming():
-        return step.factory(Site(name, module, key, value.detach().clone()))
+        return step.factory(Site(label, key, value.detach().clone()))
     with torch.no_grad():
         shown = value.detach()
         kept = weakref.ref(shown)
         try:
-            made = step.factory(Site(name, module, key, shown))
+            made = step.factory(Site(label, key, shown))
         except Exception as error:
             raise RuleError(
                 f"The at_forward factory for {where(place)} raised {error!r}. It is called as "

@@ -11,6 +11,7 @@ from gradwire.core.errors import GradwireError
 from gradwire.core.private.aliasing import adopt, base_of, untransformed, version, version_witness
 from gradwire.core.private.compiler import with_side_effects
 from gradwire.core.private.tracing import refuse_if_they_part, traced_version_and_memory
+from gradwire.edges.labels import Label
 from gradwire.edges.links import shared_memory_error
 from gradwire.edges.nests import find, find_in_call, index_of, put
 from gradwire.edges.nodes import edge
@@ -84,7 +85,7 @@ def _overwrite(tensor: Tensor, new: Tensor) -> Tensor:
     return tensor
 
 
-def shared_input_error(label: str) -> GradwireError:
+def shared_input_error(label: Label) -> GradwireError:
     """Explain an in-place op on one of two inputs that overlap."""
     return GradwireError(
         f"{label} changed an input in place that shares memory with another of its inputs. "

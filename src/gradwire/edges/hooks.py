@@ -12,6 +12,7 @@ from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
 from gradwire.core.private.tracing import leave_to_eager
 from gradwire.edges.boundary import cross
+from gradwire.edges.labels import Label
 from gradwire.edges.nests import Key
 from gradwire.edges.nodes import Grads, joint
 from gradwire.edges.station import Run, Shared
@@ -62,7 +63,7 @@ class _Hook(Handle):
 class _HookStation(Shared):
     def __init__(self, name: str, module: nn.Module, depth: int) -> None:
         super().__init__(name, module, depth)
-        self.label = f"a {type(module).__name__}"
+        self.label = Label(name, module, f"a {type(module).__name__}")
 
     def plan(self) -> Any:
         return self.entries
@@ -83,7 +84,7 @@ class _HookStation(Shared):
 class _Hooked(Visit):
     """One call. It holds no tensor but the output's gradients, between its two nodes."""
 
-    def __init__(self, label: str, module: nn.Module, hooks: Any) -> None:
+    def __init__(self, label: Label, module: nn.Module, hooks: Any) -> None:
         self.label, self.module, self.hooks = label, module, hooks
         self.grad_output: Gradients | None = None
         self.input_slots: list[int] = []

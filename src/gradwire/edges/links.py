@@ -17,13 +17,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from gradwire.core.errors import GradwireError
 from gradwire.core.passage import across
 from gradwire.core.private import aliasing
+from gradwire.edges.labels import Label
 from gradwire.edges.nodes import nodes_since
 
 Via = tuple[GradientEdge, Any]
 """An alias's history, and its size, stride and offset."""
 
 
-def shared_memory_error(label: str | None) -> GradwireError:
+def shared_memory_error(label: Label | None) -> GradwireError:
     """Explain an in-place op that cannot be followed."""
     return GradwireError(
         f"The output of {label or 'a module'} shares memory with another tensor in use, such as "
@@ -36,7 +37,7 @@ def shared_memory_error(label: str | None) -> GradwireError:
 class _Link:
     """One output on a shared memory."""
 
-    def __init__(self, label: str, strict: bool, output: Tensor, base: Tensor) -> None:
+    def __init__(self, label: Label, strict: bool, output: Tensor, base: Tensor) -> None:
         self.label, self.strict = label, strict
         self.viewable = _is_viewable(output, base)
         if self.viewable:
@@ -203,7 +204,7 @@ def has_strict_link(base: Tensor) -> bool:
     return memory is not None and any(link.strict for link in memory.links)
 
 
-def link(output: Tensor, base: Tensor, label: str, strict: bool, via: Via | None) -> Tensor:
+def link(output: Tensor, base: Tensor, label: Label, strict: bool, via: Via | None) -> Tensor:
     """Return a view of `base` with the history of `output`, an alias of that memory.
 
     Unless `strict`, a gradient that cannot be sent through `output` passes it by.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradwire.core.calls import Depth, Proceed
 from gradwire.core.private.aliasing import backward_id, transforming, will_run
 from gradwire.edges.boundary import cross
+from gradwire.edges.labels import Label
 from gradwire.edges.nests import Key, index_of
 from gradwire.edges.nodes import Grads, edge
 from gradwire.edges.station import Run, Station
@@ -65,7 +66,7 @@ class _Lookout(Station):
 class _Look(Visit):
     strict = False
 
-    def __init__(self, label: str, observer: Observer) -> None:
+    def __init__(self, label: Label, observer: Observer) -> None:
         self.label, self.observer = label, observer
 
     def inputs(

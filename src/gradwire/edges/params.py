@@ -11,6 +11,7 @@ from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError
 from gradwire.core.local import LOCAL
 from gradwire.core.private.aliasing import memory_of, next_node_number, unobserved
+from gradwire.edges.labels import Label
 from gradwire.edges.lens import Frame, call_through, real_tensors
 from gradwire.edges.nests import Key, find, find_in_call, index_of
 from gradwire.edges.nodes import Back, edge, is_copying, nodes_since
@@ -23,7 +24,7 @@ class ParameterEdges(Frame):
     def __init__(
         self,
         module: nn.Module,
-        label: str,
+        label: Label,
         back_for: Callable[[Key, Tensor], Back | None],
         early: bool = False,
     ) -> None:

@@ -12,9 +12,9 @@ from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError, GradwireWarning
 from gradwire.core.private.aliasing import after_backward, keeps_graph, transforming
 from gradwire.edges.attachment import Entry
-from gradwire.edges.backward import Place, where
 from gradwire.edges.boundary import cross
 from gradwire.edges.chain import Chain
+from gradwire.edges.labels import Label, Place, where
 from gradwire.edges.nests import Key, index_of, is_opaque
 from gradwire.edges.nodes import Back, edge
 from gradwire.edges.params import ParameterEdges
@@ -53,7 +53,7 @@ class Plan:
         parts, per_call = [], False
         for entry in self.entries:
             if (chain := entry.chains.get(side)) is not None:
-                place = (entry.name, entry.module, side, key)
+                place = (entry.label, side, key)
                 if (part := chain.bind(place, value)) is not None:
                     parts.append(part)
                     per_call = per_call or chain.per_call
@@ -139,7 +139,7 @@ class RuleStation(Shared):
 
 
 class _Ruled(Visit):
-    def __init__(self, label: str, plan: Plan, run: Run) -> None:
+    def __init__(self, label: Label, plan: Plan, run: Run) -> None:
         self.label, self.plan, self.run = label, plan, run
 
     def inputs(
@@ -159,7 +159,7 @@ class _Ruled(Visit):
         return self.plan.edges("outputs", self.run, keys, tensors)
 
 
-def warn_of_opaque(label: str, side: str, values: list[Any]) -> None:
+def warn_of_opaque(label: Label, side: str, values: list[Any]) -> None:
     """Warn if a side has no tensors but those that an unknown object may hold."""
     for value in values:
         if is_opaque(value):

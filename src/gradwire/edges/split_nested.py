@@ -12,6 +12,7 @@ from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError
 from gradwire.core.private.aliasing import keeps_graph, next_node_number, node_number
 from gradwire.edges.boundary import cross
+from gradwire.edges.labels import Label
 from gradwire.edges.lens import call_through
 from gradwire.edges.nests import Key, index_of
 from gradwire.edges.nodes import Back, edge
@@ -39,7 +40,7 @@ def _whole(grad: Tensor) -> Tensor:
 
 class _Nested(Visit):
     def __init__(
-        self, label: str, frame: ParameterEdges, back_for: Callable[[Key, Tensor], Back]
+        self, label: Label, frame: ParameterEdges, back_for: Callable[[Key, Tensor], Back]
     ) -> None:
         self.label, self.back_for, self.module = label, back_for, next(iter(frame.owners))
         self.parameters, self.stand_ins = frame.sources, frame.aliases  # filled as the layer runs

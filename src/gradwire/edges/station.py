@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from gradwire.core.calls import Proceed, intercept
-from gradwire.core.names import describe
 from gradwire.core.private.aliasing import backward_id, in_recomputation
 from gradwire.core.private.tracing import inline_only, set_frame_compiler
 from gradwire.core.replay import carry
 from gradwire.edges import lens
+from gradwire.edges.labels import Label
 
 
 class Run(Enum):
@@ -47,8 +47,8 @@ class Station:
     """Stands around one module's calls. Each forward gets a plan, which its reruns get again."""
 
     def __init__(self, name: str, module: nn.Module, depth: int) -> None:
-        self.name, self.module, self.depth = name, module, depth
-        self.label = describe(name, module)
+        self.module, self.depth = module, depth
+        self.label = Label(name, module)
         self.active = False
         self._holds = 0
         self._undo = ExitStack()

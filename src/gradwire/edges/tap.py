@@ -9,13 +9,14 @@ from torch import Tensor
 from gradwire.core.errors import RuleError
 from gradwire.edges.boundary import cross
 from gradwire.edges.chain import Chain, Rule, check_scaler
+from gradwire.edges.labels import TAP
 from gradwire.edges.nests import Key
 from gradwire.edges.nodes import Back, edge
 from gradwire.edges.ruling import UntilBackward
 from gradwire.edges.station import Run, replayed
 from gradwire.edges.visit import Visit, is_differentiable, needs_gradient
 
-_PLACE = ("", None, "tap", ())
+_PLACE = (TAP, "tap", ())
 
 
 def tap(tensor: Tensor, rule: Rule, *, scaler: torch.amp.GradScaler | None = None) -> Tensor:
@@ -60,7 +61,7 @@ def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 class _Tap(Visit):
-    label = "gw.tap"
+    label = TAP
 
     def __init__(self, back: Back) -> None:
         self.back = back

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from gradwire.core.private.aliasing import transforming
+from gradwire.edges.labels import Label
 from gradwire.edges.nests import Key, find_in_call, index_of, put
 
 
 class Visit:
     """Each method returns its `tensors`, or a new list with aliases in place of some."""
 
-    label = ""
+    label: Label
     """The module, as messages name it."""
     strict = True
     """Whether to refuse a gradient that passes the edges by."""

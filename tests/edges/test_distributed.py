@@ -1,0 +1,72 @@
+"""Rules and captures under DDP and FSDP2, on two gloo processes."""
+
+import copy
+import os
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import gradwire as gw
+from tests.edges.helpers import grads
+from tests.edges.test_stacks import SIDES, Net, block_edges, clamped, fields
+
+
+def wrap(stack, model):
+    if stack == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model)
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+    for unit in (model.block[0], model.last, model):
+        fully_shard(unit, mesh=mesh)
+    return model
+
+
+def whole(model):
+    return {n: g.full_tensor() if hasattr(g, "full_tensor") else g for n, g in grads(model).items()}
+
+
+def check(rank, stack, where, side, reentrant, attach_first):
+    torch.manual_seed(0)
+    model, xs = Net(reentrant), torch.randn(2, 2, 5, 3)  # rank, accumulation step
+    twin = copy.deepcopy(model)
+    # A rule acts on each rank's own gradient, before the mean over ranks.
+    want = {}
+    for x in xs.flatten(0, 1):
+        twin.by_hand(x, side, clamped(0.05)).square().sum().backward()
+        want = {name: want.get(name, 0) + grad / 2 for name, grad in grads(twin).items()}
+
+    wrapped = model if attach_first else wrap(stack, model)
+    gw.rewrite(wrapped, where, **{side: gw.rules.clamp(-0.05, 0.05)})
+    seen = gw.capture(wrapped, "block.0")
+    wrapped = wrap(stack, model) if attach_first else wrapped
+    for x in xs[rank]:
+        wrapped(x).square().sum().backward()
+    assert_close(whole(model), want)
+    if side != "inputs":
+        assert_close([fields(r) for r in seen.calls("block.0")], [block_edges(twin, x) for x in xs[rank]])
+
+
+def work(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
+    try:
+        for stack in ("ddp", "fsdp"):
+            for reentrant, attach_first in ((None, False), (None, True), (False, True), (True, False)):
+                for where, side in [("block.0", side) for side in SIDES] + [("block", "params")]:
+                    try:
+                        check(rank, stack, where, side, reentrant, attach_first)
+                    except Exception as error:
+                        error.add_note(f"{stack=} {where=} {side=} {reentrant=} {attach_first=}")
+                        raise
+    finally:
+        dist.destroy_process_group()
+
+
+def test_every_side_equals_the_mean_of_each_ranks_ruled_gradient_s3_s4(tmp_path):
+    torch.multiprocessing.spawn(work, (tmp_path / "store",), nprocs=2)

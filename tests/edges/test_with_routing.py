@@ -1,0 +1,145 @@
+"""Rules, captures and routing on one model, against one plain backward for each region."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import gradwire as gw
+from tests.edges.helpers import Fn, grads, hooked, same
+
+SIDES = ["inputs", "outputs", "params", "outputs_for_params"]
+MINE = torch.tensor([True, False, True, False])
+WEIGHTS = {"a": MINE, "b": ~MINE}
+
+
+class Net(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.first, self.positions = nn.Linear(3, 4), nn.Embedding(4, 4)
+        self.block = nn.Sequential(nn.Linear(4, 4), nn.Identity(), nn.ReLU(inplace=True))
+        self.last, self.reentrant = nn.Linear(4, 2), reentrant
+
+    def forward(self, x):
+        h = self.first(x) + self.positions(torch.arange(4))
+        if self.reentrant is None:
+            return self.last(h + self.block(h))
+        return self.last(h + checkpoint(self.block, h, use_reentrant=self.reentrant))
+
+    def by_hand(self, x, side, rule):
+        def on(name, tensor):
+            return hooked(tensor, rule) if side == name else tensor
+
+        h, layer = self.first(x) + self.positions(torch.arange(4)), self.block[0]
+        w, b = on("params", layer.weight), on("params", layer.bias)
+        share = on("outputs_for_params", nn.functional.linear(h.detach(), w, b))
+        y = nn.functional.linear(on("inputs", h), w.detach(), b.detach()) + (share - share.detach())
+        return self.last(h + on("outputs", y).relu())
+
+
+def region_by_region(model, run):
+    found = {}
+    for mine, rows in ((True, MINE), (False, ~MINE)):
+        run()[rows].square().sum().backward()
+        found |= {n: g for n, g in grads(model).items() if n.startswith("block") == mine}
+    return found
+
+
+def attach(model, order, side):
+    actions = {
+        "route": lambda: gw.route(model, {"a": "block", "b": gw.REST}),
+        "rule": lambda: gw.rewrite(model, "block.0", **{side: gw.rules.clamp(-0.1, 0.1)}),
+        "capture": lambda: gw.capture(model, ["block.0", "positions"]),
+    }
+    handles = {name: actions[name]() for name in order}
+    return handles["route"], handles["capture"]
+
+
+def check(side, order=("route", "rule", "capture"), reentrant=None, wrap=lambda model: model):
+    model, x = Net(reentrant), torch.randn(4, 4, 3)
+    twin = copy.deepcopy(model)
+    want = region_by_region(twin, lambda: twin.by_hand(x, side, lambda g: g.clamp(-0.1, 0.1)))
+    arrived = []
+    twin.by_hand(x, "outputs", lambda g: arrived.append(g) or g).square().sum().backward()
+    router, seen = attach(model, order, side)
+    with router.batch(WEIGHTS):
+        loss = wrap(model)(x).square().sum()
+    loss.backward()
+    assert_close(grads(model), want)
+    assert_close(seen["block.0"].grad_output, arrived[0])
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["route", "rule", "capture"])))
+@pytest.mark.parametrize("side", SIDES)
+def test_any_order_of_attaching(side, order):
+    check(side, order)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("side", SIDES)
+def test_under_checkpointing(side, reentrant):
+    check(side, reentrant=reentrant)
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_compiled(side):
+    torch.compiler.reset()
+    check(side, wrap=lambda model: torch.compile(model, backend="aot_eager", fullgraph=True))
+
+
+def test_identity_rules_and_hooks_everywhere():
+    model, x = Net(), torch.randn(4, 4, 3)
+    want = region_by_region(model, lambda: model(x))
+    router = gw.route(model, {"a": "block", "b": gw.REST})
+    gw.rewrite(model, "**", inputs=same, outputs=same, params=same)
+    gw.rewrite(model, [nn.Linear, nn.Embedding], outputs_for_params=same)
+    gw.capture(model, "**")
+    for module in model.modules():
+        gw.register_full_backward_hook(module, lambda *_: None)
+    with router.batch(WEIGHTS):
+        model(x).square().sum().backward()
+    assert_close(grads(model), want)
+
+
+@pytest.mark.parametrize("side", ["outputs", "params", "outputs_for_params"])
+def test_a_rule_on_a_layer_that_sees_no_example(side):
+    model, x = Net(), torch.randn(4, 4, 3)
+    want = region_by_region(model, lambda: model(x))
+    want["positions.weight"] *= 3
+    router = gw.route(model, {"a": "block", "b": gw.REST})
+    with gw.rewrite(model, "positions", **{side: gw.rules.scale(3)}), router.batch(WEIGHTS):
+        model(x).square().sum().backward()
+    assert_close(grads(model), want)
+
+
+@pytest.mark.parametrize("side", ["params", "outputs_for_params"])
+def test_silence_reaches_a_ruled_layer(side):
+    model, x = Net(), torch.randn(4, 4, 3)
+    silenced = copy.deepcopy(model)
+    for parameter in silenced.block.parameters():
+        nn.init.zeros_(parameter)
+    want = torch.where(MINE[:, None, None], model(x), silenced(x))
+    router = gw.route(model, {"a": "block", "b": gw.REST})
+    with gw.rewrite(model, "block.0", **{side: same}), router.batch(WEIGHTS, silence={"a": ~MINE}):
+        assert_close(model(x), want)
+
+
+@pytest.mark.parametrize("side", ["params", "outputs_for_params"])
+def test_a_recurrent_layer_with_dropout(side):
+    rnn = nn.LSTM(3, 3, 2, batch_first=True, dropout=0.5)
+    model = Fn(lambda m, x: m.last(m.block(x)[0]), block=rnn, last=nn.Linear(3, 2))
+    x = torch.randn(4, 5, 3)
+
+    def run():
+        torch.manual_seed(1)
+        return model(x)
+
+    want = {n: g * (3 if "block" in n else 1) for n, g in region_by_region(model, run).items()}
+    router = gw.route(model, {"a": "block", "b": gw.REST})
+    with gw.rewrite(model, "block", **{side: gw.rules.scale(3)}), router.batch(WEIGHTS):
+        run().square().sum().backward()
+    assert_close(grads(model), want)
