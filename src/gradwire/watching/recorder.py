@@ -15,7 +15,7 @@ from gradwire.core.private.tensors import is_transformed
 from gradwire.core.private.watching import BackwardEnd, undispatched
 from gradwire.watching import intent, measure
 from gradwire.watching.layers import Member
-from gradwire.watching.ledger import Ledger
+from gradwire.watching.ledger import RECENT, Ledger
 from gradwire.watching.parameters import Tap, Taps
 from gradwire.watching.step import Forwards, Side, Sighting, Step
 
@@ -71,7 +71,10 @@ class Recorder:
         """Take the gradient at one of a layer's edges, and return it as it is."""
         with self.ledger.lock, aliasing.unobserved():
             if (step := self._open(grad)) is not None:
-                step.see(member.layer, side, grad, aliasing.running_node())
+                node = aliasing.running_node()
+                step.see(member.layer, side, grad, node)
+                if self.ledger.watched % RECENT == 0:  # once in each span that findings look at
+                    intent.note_taps(node, step.visited, self.ledger.intent)
         return grad
 
     def compiled(

@@ -62,6 +62,7 @@ class Step:
         self.half = False
         self.device = torch.device("cpu")
         self.arrived: set[str] = set()
+        self.visited: set[Any] = set()
         self._clock = 0
         self._graph: Any = None
         self._last: tuple[Tensor, int, list[Any], Moments] | None = None

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from gradwire.core.calls import Proceed
+from gradwire.core.passage import across
 from gradwire.core.private.compiler import constant
 from gradwire.edges import copies
 from gradwire.edges.nests import Key
@@ -92,5 +93,8 @@ class _Look(Visit):
     def _edge(self, tensor: Tensor, side: int) -> Tensor:
         if not tensor.requires_grad or not tensor.is_floating_point():
             return tensor
-        twin: Tensor = _Edge.apply(tensor, self.key, side, _position())
-        return twin
+
+        def step(tensors: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
+            return [_Edge.apply(tensors[0], self.key, side, _position())] if whole else tensors
+
+        return across([tensor], step)[0]

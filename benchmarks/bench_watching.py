@@ -1,0 +1,47 @@
+"""What watching costs a training step."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+import gradwire as gw
+from benchmarks.harness import DEVICE, Step, compare, compare_memory
+from benchmarks.workloads import example_losses, gpt2, tiny_mlp, tokens
+
+EVERY = 50
+
+
+def trainer(build: Callable[[], nn.Module], loss: Callable[[nn.Module], Tensor], **watch) -> Step:
+    """Return one AdamW step of a new model, which is watched if there are any options."""
+    model = build()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    if watch:
+        gw.watch(model, **watch)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+
+    return step
+
+
+def main() -> None:
+    ids, x = tokens(), torch.randn(32, 64, device=DEVICE)
+
+    def gpt(**watch) -> Step:
+        return trainer(gpt2, lambda model: example_losses(model, ids).mean(), **watch)
+
+    def mlp(**watch) -> Step:
+        return trainer(tiny_mlp, lambda model: model(x).square().mean(), **watch)
+
+    plain, watched = gpt(), {"every step": gpt(every=1)}
+    between = {"a step between watched ones": gpt(every=10**9)}
+    ratios = compare("Watching GPT-2", plain, watched | between, rounds=13)
+    # A round of fifty steps would take minutes, and is made of just these two kinds.
+    mean = (ratios["every step"] + (EVERY - 1) * ratios["a step between watched ones"]) / EVERY
+    print(f"  {f'every={EVERY}, from those two':<58}{mean:6.2f}")
+    compare_memory("Watching GPT-2", plain, watched)
+    others = {"every step": mlp(every=1), f"every={EVERY}": mlp(every=EVERY)}
+    compare("Watching a tiny MLP", mlp(), others, rounds=9, repeat=EVERY)
