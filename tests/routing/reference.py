@@ -101,7 +101,8 @@ def assert_same(found, expected, rtol=1e-9):
 
 def some_weights(size, real):
     if real:
-        first = torch.linspace(-1.0, 2.0, size)
+        # Powers of two scale without rounding, also where a model computes in float32 inside.
+        first = torch.tensor([-1.0, 0.25, 2.0, 0.5, -4.0]).repeat(size)[:size]
         return {"a": first, "b": first.roll(1).square() * (torch.arange(size) != 1)}
     return {"a": torch.arange(size) % 3 == 0, "b": torch.arange(size) % 3 != 0}
 

@@ -48,13 +48,13 @@ def hf(kind, auto="CausalLM", base=TINY, **config):
     return _shaken(model.to(torch.get_default_dtype()).train())
 
 
-def text(name, kind, auto="CausalLM", base=TINY, wrap=lambda model: model, **config):
+def text(name, kind, auto="CausalLM", base=TINY, wrap=lambda model: model, rtol=1e-9, **config):
     def build():
         model = wrap(hf(kind, auto, base, **config))
         inputs = {"input_ids": torch.randint(3, 40, (B, B)), "attention_mask": _padding()}
         if auto == "Seq2SeqLM":
             inputs["labels"] = torch.randint(3, 40, (B, B))
-        return model, lambda m: score(m(**inputs).logits), {}
+        return model, lambda m: score(m(**inputs).logits), {"rtol": rtol}
 
     ZOO[f"transformers {name}"] = build
 
@@ -68,6 +68,8 @@ def _lora(model):
     return _shaken(peft.get_peft_model(model, config))
 
 
+SINGLE = {"wrap": nn.Module.float, "rtol": 1e-4}  # grouped products have no float64 kernel
+INSIDE = {"rtol": 1e-5}  # the model casts some parameters to float32
 MOE = {**GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2}
 text("GPT-2", "gpt2")
 text("GPT-2, eager attention", "gpt2", attn_implementation="eager")
@@ -76,14 +78,15 @@ text("Llama with PEFT LoRA", "llama", wrap=_lora, **GROUPED)
 text("BERT", "bert", "MaskedLM")
 text("BERT classifier", "bert", "SequenceClassification")
 text("T5", "t5", "Seq2SeqLM", T5, decoder_start_token_id=0)
-text("Mixtral", "mixtral", **MOE)
+text("Mixtral", "mixtral", **SINGLE, **MOE)
 text("Mixtral, expert loop", "mixtral", experts_implementation="eager", **MOE)
 text("Mixtral, batched experts", "mixtral", experts_implementation="batched_mm", **MOE)
-text("Gemma 2", "gemma2", **GROUPED)
+text("Gemma 2", "gemma2", **INSIDE, **GROUPED)
 text("Qwen3", "qwen3", **GROUPED)
 text(
     "Qwen2-MoE",
     "qwen2_moe",
+    **SINGLE,
     num_experts=4,
     num_experts_per_tok=2,
     moe_intermediate_size=16,
@@ -96,7 +99,7 @@ text("GPT-J", "gptj", rotary_dim=2)
 text("OPT", "opt", ffn_dim=32, word_embed_proj_dim=16)
 text("BLOOM", "bloom")
 text("Falcon", "falcon")
-text("Mamba", "mamba", state_size=4)
+text("Mamba", "mamba", **INSIDE, state_size=4)
 text("Llama classifier", "llama", "SequenceClassification", **GROUPED)
 text("RoBERTa", "roberta", "MaskedLM")
 text("DeBERTa-v2", "deberta-v2", "MaskedLM", relative_attention=True, pos_att_type=["c2p", "p2c"])
@@ -167,7 +170,15 @@ timm("ResNet", "test_resnet")
 timm("ConvNeXt V2", "convnextv2_atto", depths=(1, 1, 1, 1), dims=(8, 8, 16, 16))
 timm("EfficientNet", "test_efficientnet")
 timm("NFNet", "test_nfnet")
-timm("MLP-Mixer", "mixer_s16_224", img_size=32)
+
+
+def _mixer():
+    from timm.models import MlpMixer
+
+    return MlpMixer(5, 32, patch_size=16, num_blocks=2, embed_dim=16)
+
+
+image("timm MLP-Mixer", _mixer)
 timm("BEiT", "beit_base_patch16_224", img_size=32, embed_dim=24, depth=2)
 timm("EVA-02", "eva02_tiny_patch14_224", 28, img_size=28, embed_dim=24, depth=2)
 timm("XCiT", "xcit_nano_12_p16_224", embed_dim=16, depth=2)

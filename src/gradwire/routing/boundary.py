@@ -35,6 +35,7 @@ def advice(fault: Fault) -> str:
 def check_batch_norm(tracker: "Tracker", call: Call) -> None:
     """Refuse batch statistics before they change any buffer."""
     training = "batch" in call.name and call.get(5, "training", False)
+    training = training and tracker.rows_of(call.input) is not None  # not weight standardisation
     learning = torch.is_grad_enabled() or tracker.recomputable
     if training and learning and tracker.inside and not tracker.setting.allow_mixing:
         raise RoutingError(
@@ -130,12 +131,12 @@ def _seed(tracker: "Tracker", inputs: list[tuple[str, Any]]) -> list[tuple[Tenso
             )
             if old is None or old.hint or lost:
                 rows, size, length = _axes(value, batch_dim, seq)
-                plan.sizes += ((size, 0, length),)
+                plan.measure(size, 0, length)
             elif old.example is not None and not old.live and seq is not None and tensor.ndim > 1:
                 own, count, length = _axes(value, batch_dim, seq)
                 if old.example.same(own.example) and all(t.seq != 0 for t in old.tokens):
                     rows = old._replace(tokens=(*old.tokens, *own.tokens))
-                    plan.sizes += ((count, 0, length),)
+                    plan.measure(count, 0, length)
             size = size if size >= 0 else plan.size() or -1
             if not torch.compiler.is_dynamo_compiling():
                 tracker.first_inputs.append(weakref.ref(tensor))

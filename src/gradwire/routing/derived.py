@@ -145,7 +145,8 @@ def derive(
     tracker: "Tracker", func: Any, call: Call, operands: list[Tensor], in_place: bool
 ) -> Any:
     """Run an op whose operands are weights and constants."""
-    weights = [(t, tag) for t in operands if (tag := tracker.weight_of(t)) is not None]
+    looked_up = [(t, tracker.weight_of(t)) for t in operands]
+    weights = [(t, tag) for t, tag in looked_up if tag is not None]
     first, touched = origin(weights[0][1]), silenced(tracker, [tag for _, tag in weights])
     recording = torch.is_grad_enabled() and call.name not in DETACHING
     free = recording and any(t.requires_grad and tracker.weight_of(t) is None for t in operands)

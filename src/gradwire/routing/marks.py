@@ -55,8 +55,7 @@ def count(plan: Plan, tag: Any) -> None:
     """Have a marked tensor's lengths checked against the weights."""
     if isinstance(tag, Rows) and tag.example is not None and tag.example.ids is None:
         seq, length = (tag.tokens[0].seq, tag.tokens[0].size) if tag.tokens else (-1, -1)
-        if (tag.example.size, seq, length) not in plan.sizes:
-            plan.sizes += ((tag.example.size, seq, length),)
+        plan.measure(tag.example.size, seq, length)
 
 
 def count_marked(plan: Plan, tensor: Tensor) -> None:

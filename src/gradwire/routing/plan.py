@@ -37,6 +37,11 @@ class Plan(Ticketed):
         self.cache: dict[Any, Any] = {}
         self._on_backward = on_backward
 
+    def measure(self, examples: int, seq: int, tokens: int) -> None:
+        """Note an input's lengths, which the weights must match."""
+        if not any(b == examples and s == seq and t == tokens for b, s, t in self.sizes):
+            self.sizes += ((examples, seq, tokens),)
+
     def size(self) -> int | None:
         """Return the number of examples, if anything has shown it."""
         if self.sizes:

@@ -46,6 +46,7 @@ class Scope(TorchFunctionMode):
         self.checkpointed = False
         self._tagged: list[weakref.ref[Tensor]] = []
         self._parameters: list[Tensor] = []
+        self._inputs: tuple[Tensor, ...] = ()
         self._left: Any = None
         self._borrowed = False
         self._outer: tuple[Any, ...] = ()
@@ -109,10 +110,9 @@ class Scope(TorchFunctionMode):
 
     def untag(self, tensor: Tensor, old: Any) -> None:
         """Give a tensor back the tag that it had, if any."""
-        if old is not None:
-            setattr(tensor, self.key, old)
-        elif hasattr(tensor, self.key):
-            delattr(tensor, self.key)
+        setattr(tensor, self.key, old)
+        if torch.compiler.is_dynamo_compiling():
+            self._inputs += (tensor,)  # for `close`: Dynamo cannot delete a tensor's attribute
 
     def bind(self, gates: Iterable[Gates]) -> None:
         """Tag the tensors that are in these slots now."""
@@ -145,7 +145,7 @@ class Scope(TorchFunctionMode):
         if not self.key:
             return list(self._left.items())
         self._tagged = [ref for ref in self._tagged if ref() is not None]
-        alive = [*self._parameters, *(t for ref in self._tagged if (t := ref()) is not None)]
+        alive = [*self._parameters, *self._inputs, *(t for ref in self._tagged if (t := ref()) is not None)]
         return [(t, vars(t)[self.key]) for t in alive if self.key in vars(t)]
 
     def open(self, origin: "Scope | None" = None) -> None:
@@ -192,3 +192,4 @@ class Scope(TorchFunctionMode):
         with _lock:
             _keys.discard(self.key)
         self.key, self._tagged, self._parameters, self._outer = "", [], [], ()
+        self._inputs = ()

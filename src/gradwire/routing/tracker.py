@@ -9,7 +9,7 @@ from torch import Tensor
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import RoutingError
 from gradwire.core.passage import Step
-from gradwire.core.private.dispatch import PASS_THROUGH_FUNCTIONS, running_function, version_of
+from gradwire.core.private.dispatch import PASS_THROUGH, running_function, version_of
 from gradwire.ops import Call
 from gradwire.ops.norms import RUNNING
 from gradwire.routing import boundary, derived, marks, opening, overwrites
@@ -94,10 +94,12 @@ class Tracker(Scope):
             )
 
     def handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs and kwargs.get("out", True) is None:
+            kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         operands = tensors_in(args, kwargs)
         if name in _FIRST_ONLY:
             operands = operands[:1]
-        tags = [tag for t in operands if (tag := self.tag_of(t)) is not None]
+        tags = [tag for tag in map(self.tag_of, operands) if tag is not None]
         if name in RUNNING:
             boundary.check_batch_norm(self, Call(name, args, kwargs))
         if not tags and not (name == "copy_" or "out" in kwargs):
@@ -105,7 +107,7 @@ class Tracker(Scope):
         recording = torch.is_grad_enabled()
         if not recording and not torch.compiler.is_dynamo_compiling():
             function = running_function()
-            if function in PASS_THROUGH_FUNCTIONS and name == "view_as":
+            if function == PASS_THROUGH and name == "view_as":
                 out = func(*args, **kwargs)
                 self.tag(out, tags[0])
                 return out

@@ -47,7 +47,8 @@ class Unrouted(Scope):
         return alias
 
     def handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves = [tag for t in tensors_in(args, kwargs) if (tag := getattr(t, self.key, None))]
+        tags = [getattr(t, self.key, None) for t in tensors_in(args, kwargs)]
+        leaves = [tag for tag in tags if isinstance(tag, Leaf)]
         if leaves and torch.is_grad_enabled() and name not in _ON_THE_PARAMETER:
             args, kwargs = replaced((args, kwargs), self._gated)
         elif leaves and not torch.compiler.is_dynamo_compiling() and running_function():

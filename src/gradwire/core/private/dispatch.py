@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PASS_THROUGH_FUNCTIONS = ("RegisterPostBackwardFunction", "_DDPSink")
-"""PyTorch's own `autograd.Function`s whose backward leaves gradients as they are."""
+PASS_THROUGH = "RegisterPostBackwardFunction"
 
 
 def registered_name(func: Any) -> str | None:
@@ -43,15 +42,23 @@ def off_the_stack(mode: object) -> AbstractContextManager[Any]:
 
 
 def running_function() -> str | None:
-    """Return the name of the `autograd.Function` whose forward is running, if any."""
-    if torch._C._is_fwd_grad_enabled():  # `Function.apply` turns it off; `no_grad` does not
+    """Return the name of the `autograd.Function` that is being applied, if any.
+
+    `PASS_THROUGH` stands for that of FSDP, whose backward leaves gradients as they are.
+    """
+    # `Function.apply` turns forward-mode gradients off too; `no_grad` does not.
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return None
-    apply = vars(torch.autograd.Function)["apply"].__func__.__code__
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not apply:
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "_register_post_backward_hook":
+            return PASS_THROUGH
+        if code.co_name == "forward" and code.co_varnames[:1] != ("self",):
+            name = code.co_qualname.removesuffix(".forward").rpartition(".")[2]
+            return None if name == "CheckpointFunction" else str(name)
         frame = frame.f_back
-    name = None if frame is None else frame.f_locals["cls"].__name__
-    return None if name == "CheckpointFunction" else name
+    return "that returns its input"  # its forward has ended, and PyTorch is making a view
 
 
 def transforms_active() -> bool:

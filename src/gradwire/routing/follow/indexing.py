@@ -9,7 +9,7 @@ from torch import Tensor
 from gradwire.ops import Call
 from gradwire.routing.follow.links import CONTRACTED, Link, Rule, aligned
 from gradwire.routing.follow.rows import RowsOf
-from gradwire.routing.follow.tracks import NOBODY, SEVERAL, Track, from_grid, to_grid, together
+from gradwire.routing.follow.tracks import EXAMPLES, NOBODY, SEVERAL, Track, from_grid, to_grid, together
 
 _ALL = slice(None)
 
@@ -106,16 +106,31 @@ def _read(x: Tensor, index: _Index | None, rows_of: RowsOf) -> list[Link]:
 
 
 def _write(x: Tensor, index: _Index | None, value: Any, add: bool, rows_of: RowsOf) -> list[Link]:
-    unchanged = aligned(x, x.ndim)
-    if rows_of(value) is None:
+    unchanged, rows = aligned(x, x.ndim), rows_of(value)
+    if rows is None:
         return [unchanged]
     if index is None:
         return [(x, None), (value, None)]
     cut = [d for d in range(x.ndim) if not index.whole[d]]
     shift = index.ndim - value.ndim
 
+    def home_of(track: Track) -> list[int]:
+        return [index.lands.index(d + shift) for d in track.dims if d + shift in index.lands]
+
+    def landed(track: Track) -> Track | None:
+        """Return the value's track in `x`, if it lies along axes that are written in full."""
+        home = home_of(track)
+        whole = bool(home) and len(home) == len(track.dims) and all(index.whole[d] for d in home)
+        return track.at(tuple(home)) if whole else None
+
+    # Most writes give each example its own entries again, which needs no grid.
+    old = rows_of(x)
+    new = None if rows.example is None else landed(rows.example)
+    usual = old is None or old.example is None or (new is not None and new.same(old.example))
+
     def clear(track: Track) -> Track | None:
-        if cut and track.dims and all(index.whole[d] for d in track.dims):
+        easy = usual or rows.hint or track.seq != EXAMPLES
+        if easy and cut and track.dims and all(index.whole[d] for d in track.dims):
             return track
         grid, items = index.on(to_grid(track, x.shape, cut))
         grid = grid.clone(memory_format=torch.contiguous_format)
@@ -123,9 +138,9 @@ def _write(x: Tensor, index: _Index | None, value: Any, add: bool, rows_of: Rows
         return from_grid(track.seq, grid)
 
     def place(track: Track) -> Track | None:
-        home = [index.lands.index(d + shift) for d in track.dims if d + shift in index.lands]
-        if home and len(home) == len(track.dims) and all(index.whole[d] for d in home):
-            return track.at(tuple(home))
+        home, direct = home_of(track), landed(track)
+        if direct is not None and (usual or track.seq != EXAMPLES):
+            return direct
         shape = [n if d in cut or d in home else 1 for d, n in enumerate(x.shape)]
         owners = to_grid(track, value.shape)
         cells = torch.arange(math.prod(shape), device=owners.device).view(shape)

@@ -105,7 +105,8 @@ def _worse(first: Fault | None, second: Fault | None) -> Fault | None:
 
 def join(links: list[Link], shape: Shape, op: str, witness: Witness) -> Rows | None:
     """Return the tag of a result of this shape."""
-    tagged = [(t, move, rows) for t, move in links if (rows := witness.rows_of(t)) is not None]
+    looked_up = [(t, move, witness.rows_of(t)) for t, move in links]
+    tagged = [(t, move, rows) for t, move, rows in looked_up if rows is not None]
     firm = [entry for entry in tagged if not entry[2].hint]
     example: Track | None = None
     fault: Fault | None = None

@@ -83,7 +83,7 @@ def replaced(value: Any, swap: Callable[[Tensor], Any]) -> Any:
         return swap(value)
     if isinstance(value, dict):
         return {key: replaced(item, swap) for key, item in value.items()}
-    if isinstance(value, (tuple, list)) and tensors_in(tuple(value), {}):
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and tensors_in(value, {})):
         items = [replaced(item, swap) for item in value]
         return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
     return value
