@@ -55,7 +55,7 @@ class Unrouted(Scope):
             for leaf in leaves:
                 self.setting.excused.add(leaf.shares)
                 self.used += (leaf.shares,)
-                return func(*args, **kwargs)
+        return func(*args, **kwargs)
 
     def across(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
         was, self.paused = self.paused, True
