@@ -1,6 +1,8 @@
 """Control the backward pass of a PyTorch model without editing or wrapping it."""
 
-from gradwire import rules
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from gradwire.core.errors import (
     GradwireError,
     GradwireWarning,
@@ -9,33 +11,6 @@ from gradwire.core.errors import (
     SelectionError,
 )
 from gradwire.core.handles import Handle
-from gradwire.edges import (
-    Capture,
-    Record,
-    Site,
-    at_forward,
-    capture,
-    register_full_backward_hook,
-    register_full_backward_pre_hook,
-    rewrite,
-    tap,
-)
-from gradwire.holding import Hold, ablate, freeze, prune
-from gradwire.routing import Batch, Router, Split, Summary, isolate, mark_examples, per_token, route
-from gradwire.selection import (
-    REST,
-    AttentionLayout,
-    MLPLayout,
-    complement,
-    entries,
-    heads,
-    hidden_units,
-    in_features,
-    out_features,
-    register_layout,
-    select,
-)
-from gradwire.watching import Finding, Report, Watcher, watch
 
 __all__ = [
     "REST",
@@ -82,3 +57,58 @@ __all__ = [
     "tap",
     "watch",
 ]
+
+if TYPE_CHECKING:
+    from gradwire import rules
+    from gradwire.edges import (
+        Capture,
+        Record,
+        Site,
+        at_forward,
+        capture,
+        register_full_backward_hook,
+        register_full_backward_pre_hook,
+        rewrite,
+        tap,
+    )
+    from gradwire.holding import Hold, ablate, freeze, prune
+    from gradwire.routing import (
+        Batch,
+        Router,
+        Split,
+        Summary,
+        isolate,
+        mark_examples,
+        per_token,
+        route,
+    )
+    from gradwire.selection import (
+        REST,
+        AttentionLayout,
+        MLPLayout,
+        complement,
+        entries,
+        heads,
+        hidden_units,
+        in_features,
+        out_features,
+        register_layout,
+        select,
+    )
+    from gradwire.watching import Finding, Report, Watcher, watch
+
+else:
+    # Each name loads on first use, so that importing gradwire costs next to nothing.
+
+    def __getattr__(name):
+        if name == "rules":
+            return import_module("gradwire.rules")
+        if name in __all__:
+            for part in ("selection", "holding", "edges", "routing", "watching"):
+                package = import_module(f"gradwire.{part}")
+                if name in package.__all__:
+                    return globals().setdefault(name, getattr(package, name))
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]
