@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from torch import nn
 
 import gradwire as gw
 
@@ -138,3 +139,9 @@ def score(output):
     """One loss per example, in which every entry of the output counts differently."""
     flat = output.flatten(1) if output.ndim > 1 else output[:, None]
     return (flat + torch.arange(flat.shape[1], device=flat.device)).sin().mean(1)
+
+
+def mlp(width=4):
+    return nn.Sequential(
+        nn.Linear(width, 6), nn.LayerNorm(6), nn.ReLU(inplace=True), nn.Linear(6, width)
+    )

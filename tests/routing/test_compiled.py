@@ -10,6 +10,7 @@ from tests.routing.reference import (
     check,
     check_silence,
     gradients,
+    mlp,
     per_region,
     random_masks,
     regions_of,
@@ -31,10 +32,6 @@ def _fresh():
 
 def traced(model, **options):
     return torch.compile(model, **{"fullgraph": True, "backend": "aot_eager", **options})
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(N, 6), nn.LayerNorm(6), nn.ReLU(inplace=True), nn.Linear(6, N))
 
 
 def test_inductor_compiles_once_however_the_weights_change():
