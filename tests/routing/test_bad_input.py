@@ -107,9 +107,11 @@ def test_a_forward_from_before_the_router():
 def test_a_penalty_inside_the_batch(setup):
     model, x, router = setup
     with router.batch({"head": W, "rest": W}):
-        loss = model(x).sum() + model[0].weight.square().sum()
+        loss, penalty = model(x).sum(), model[0].weight.square().sum()
+        with pytest.raises(gw.RoutingError, match=r"'0\.weight'.*unrouted"):
+            loss + penalty
     with pytest.raises(gw.RoutingError, match=r"'0\.weight'.*unrouted"):
-        loss.backward()
+        (loss + penalty).backward()
 
 
 def test_batches_do_not_nest(setup):

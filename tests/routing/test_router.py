@@ -19,7 +19,7 @@ from tests.routing.reference import (
 )
 
 pytestmark = pytest.mark.usefixtures("float64")
-W = torch.tensor([1.0, 0.0, 0.5, -2.0])
+W = torch.tensor([1.0, 0.0, 0.5, -2.0], dtype=torch.float64)
 
 
 class Sum(nn.Module):

@@ -94,8 +94,8 @@ def test_the_decoders_tokens():
     ],
 )
 def test_where_tokens_have_no_position(name, region, culprit):
-    model, losses, options = ZOO[name]()
-    batch = gw.route(model, {"r": region}, **options).batch({"r": gw.per_token(torch.rand(B, B))})
+    model, losses, _ = ZOO[name]()
+    batch = gw.route(model, {"r": region}).batch({"r": gw.per_token(torch.rand(B, B))})
     with pytest.raises(gw.RoutingError, match=culprit), batch:
         losses(model)
 

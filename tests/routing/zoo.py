@@ -193,7 +193,7 @@ def _transformer(batch_first):
         model = _shaken(nn.Transformer(8, 2, 1, 2, 16, batch_first=batch_first))
         source, target = torch.randn(B, B, 8), torch.randn(B, B, 8)
         causal, padding = _attention_masks()
-        masks = {"tgt_mask": causal, "src_key_padding_mask": padding}
+        masks = {"tgt_mask": causal, "tgt_is_causal": False, "src_key_padding_mask": padding}
         masks |= {"tgt_key_padding_mask": padding, "memory_key_padding_mask": padding}
         dim = 0 if batch_first else 1
         return (

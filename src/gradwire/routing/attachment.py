@@ -18,7 +18,7 @@ from gradwire.core.private.modules import is_fsdp_unit
 from gradwire.core.replay import carry
 from gradwire.core.slots import slots
 from gradwire.routing.gates import Gates
-from gradwire.routing.scope import Scope
+from gradwire.routing.scope import Scope, begin_tracing
 from gradwire.routing.segments import carrier
 from gradwire.routing.setting import Setting
 
@@ -54,6 +54,8 @@ class _Entrance:
                     "router.batch(...), router.unrouted() or torch.no_grad()."
                 )
             return proceed(args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            begin_tracing()
         if scope.inside:
             return proceed(args, kwargs)
         if not torch.compiler.is_dynamo_compiling():

@@ -23,7 +23,7 @@ class Batch:
         self, setting: Setting, plan: Plan, weights: Weights | None, silence: Weights | None
     ) -> None:
         self._plan = plan
-        self._tracker = Tracker(setting, plan, plan.new_ticket())
+        self._tracker = Tracker(setting, plan, plan.new_ticket(True))
         self._sequences: list[Any] = []
         self._used = self._open = False
         self._give({} if weights is None else weights, {} if silence is None else silence)

@@ -23,7 +23,7 @@ from gradwire.routing.follow.products import attention
 from gradwire.routing.follow.recurrent import FUSED
 from gradwire.routing.follow.rows import MIXED, Fault, Rows, replaced, tensors_in
 from gradwire.routing.layer_site import LayerSite
-from gradwire.routing.sites import Conditions, Hole, RerunSite, SpreadSite, functional
+from gradwire.routing.sites import Conditions, Hole, RerunSite, SpreadSite, autocast_dtype, functional
 
 if TYPE_CHECKING:
     from gradwire.routing.tracker import Tracker
@@ -85,8 +85,9 @@ def _layer(
     kernel, x = layer.kernel, layer.x
     tags = [tag for tag in (weight, bias) if tag is not None]
     first, touched, plan = origin(tags[0]), silenced(tracker, tags), tracker.plan
-    if kernel.autocasts and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        x = x.to(torch.get_autocast_dtype(x.device.type))  # save the small copy, as autocast would
+    low = autocast_dtype(x.device) if kernel.autocasts else None
+    if low is not None and x.dtype != torch.float64:
+        x = x.to(low)  # save the small copy, as autocast would
     units = silence.by_units(layer, weight, bias, touched) if touched else None
     x_rows = tracker.rows_of(layer.x)
     if units is not None and not units[0]:

@@ -119,7 +119,8 @@ class Plan(Ticketed):
         who = "" if torch.compiler.is_dynamo_compiling() else f"Parameter {shares.name!r}, in {op},"
         if rows.example is None:
             raise RoutingError(
-                f"{who} cannot tell the examples apart: {rows.fault}. If a tensor has them in order, {MARK}."
+                f"{who} cannot tell the examples apart: {rows.fault}. If a tensor has them in "
+                f"order, {MARK}. If this is a penalty, compute it under router.unrouted()."
             )
         message = f"{who} reads rows that belong to no one example. If they do, {MARK}."
         index = [self._owners(rows.example, shape, message)]

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradwire.core import calls
 from gradwire.core.local import LOCAL
 from gradwire.core.passage import Step
-from gradwire.core.private import compiler
+from gradwire.core.private import compiler, detours
 from gradwire.core.private.dispatch import off_the_stack
 from gradwire.ops import name_of
 from gradwire.routing.follow.inert import INERT
@@ -28,9 +28,10 @@ _traced: list[bool] = []
 
 
 @compiler.constant
-def _note_tracing() -> bool:
+def begin_tracing() -> None:
+    """Get ready for Dynamo. Call it wherever a traced graph may start."""
+    detours.show_every_op(Scope)
     _traced[:] = [True]
-    return True
 
 
 class Scope(TorchFunctionMode):
@@ -78,7 +79,7 @@ class Scope(TorchFunctionMode):
         if self.paused:
             return func(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
-            _note_tracing()
+            begin_tracing()
             name = name_of(func)
             if name == compiler.CHECKPOINT_OP:
                 return func(
@@ -104,9 +105,11 @@ class Scope(TorchFunctionMode):
 
     def tag(self, tensor: Tensor, tag: Any) -> None:
         """Tag a tensor until the scope closes."""
-        setattr(tensor, self.key, tag)
-        if not torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
+            detours.allow_attributes(tensor)
+        else:
             self._tagged.append(weakref.ref(tensor))
+        setattr(tensor, self.key, tag)
 
     def untag(self, tensor: Tensor, old: Any) -> None:
         """Give a tensor back the tag that it had, if any."""

@@ -26,7 +26,7 @@ class Shares(Ticketed):
 
     def __init__(self, name: str, covers: dict[int, Cover], divisible: bool = True) -> None:
         super().__init__()
-        self.ticket = self.new_ticket()
+        self.ticket = self.new_ticket(False)
         self.name = name
         self.covers = covers
         self.regions = tuple(covers)

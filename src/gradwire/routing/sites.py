@@ -72,7 +72,8 @@ class TrapSite(NamedTuple):
                 f"A gradient reached a tensor computed from parameter {self.shares.name!r} "
                 + (
                     f"through {culprit}, which routing cannot see into. Write that step with "
-                    "ordinary ops or gw.tap, or leave the parameter out of the regions."
+                    "ordinary ops or gw.tap, or leave the parameter out of the regions; "
+                    "gw.mark_examples helps only with activations."
                     if culprit
                     else "that never met the batch's examples. If it is a penalty, compute it "
                     f"under router.unrouted(). If its input holds examples, {MARK}. If it crosses "
@@ -90,6 +91,12 @@ class Hole(NamedTuple):
     dtype: torch.dtype | None = None
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the precision of the autocast that is on for a device, if one is."""
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
 class Conditions(NamedTuple):
     """What an op needs besides its arguments to give the same result again."""
 
@@ -101,11 +108,10 @@ class Conditions(NamedTuple):
     def now(device: torch.device, random: bool) -> "Conditions":
         """Record the present conditions, with the generators' states if the op draws from them."""
         kind = device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         seeds = [torch.get_rng_state()] if random else []
         if random and kind != "cpu":
             seeds.append(torch.get_device_module(kind).get_rng_state(device))
-        return Conditions(device, autocast, tuple(seeds))
+        return Conditions(device, autocast_dtype(device), tuple(seeds))
 
     def rewind(self) -> None:
         """Put the generators back to the recorded states."""

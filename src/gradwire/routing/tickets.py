@@ -17,11 +17,12 @@ class Ticketed:
         self.number = next(_numbers)
         _holders[self.number] = self
 
-    def new_ticket(self) -> Tensor:
-        """Return a tensor that names this object, and keeps it alive while a graph saves it."""
+    def new_ticket(self, owning: bool) -> Tensor:
+        """Return a tensor that names this object. If `owning`, any alias of it keeps that alive."""
         with torch.inference_mode(False):
             ticket = torch.scalar_tensor(self.number, dtype=torch.int64, device="cpu")
-        vars(ticket)["_gradwire_holder"] = self
+        if owning:
+            vars(ticket.untyped_storage())["_gradwire_holder"] = self
         return ticket
 
 

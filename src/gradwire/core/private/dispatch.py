@@ -25,10 +25,16 @@ def opened(func: FunctionType) -> Callable[..., Any]:
     """Copy one of PyTorch's Python functions so that a mode sees the ops inside it instead."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     scope = {**func.__globals__, **dict.fromkeys(checks, _never)}
+    scope["_check_key_padding_mask"] = _check_padding  # Dynamo cannot trace PyTorch's message
     del scope["__name__"]  # or Dynamo would look the globals up in the original module
     twin = FunctionType(func.__code__, scope, func.__name__, func.__defaults__, func.__closure__)
     twin.__kwdefaults__ = func.__kwdefaults__
     return twin
+
+
+def _check_padding(mask: Tensor, length: int, size: int) -> None:
+    if mask.shape[0] != size or mask.shape[1] != length:
+        raise AssertionError("key_padding_mask must have shape (batch size, key length)")
 
 
 def _never(*_: Any) -> bool:

@@ -12,6 +12,7 @@ from gradwire.routing.follow.rows import RowsOf
 from gradwire.routing.follow.tracks import EXAMPLES, NOBODY, SEVERAL, Track, from_grid, to_grid, together
 
 _ALL = slice(None)
+_PLAIN = (Tensor, slice, int, type(None))
 
 
 class _Index(NamedTuple):
@@ -45,7 +46,7 @@ def _parse(index: Any, x: Tensor) -> _Index | None:
     for item in index if isinstance(index, tuple) else (index,):
         if isinstance(item, bool):
             return None
-        if hasattr(item, "__len__") and not isinstance(item, Tensor):
+        if not isinstance(item, _PLAIN) and item is not Ellipsis and hasattr(item, "__len__"):
             if isinstance(index, list) and any(not isinstance(i, int) for i in index):
                 return None  # an old spelling of a tuple
             item = torch.as_tensor(item, device="cpu", dtype=None if len(item) else torch.long)
