@@ -1,0 +1,116 @@
+"""Carry dataset columns past a collator that would drop them or fail on them."""
+
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from gradwire.core.errors import RoutingError
+from gradwire.integrations.placement import Placement, locate
+from gradwire.integrations.routes import Source, read
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Adds values of each row to the batch that `inner` makes. Workers can unpickle it.
+
+    Attributes:
+        columns: The source of each key to add. A name that the rows lack is sought in the batch.
+        tokens: The input whose tokens a per-token column counts.
+        hidden: The columns that `inner` does not get, and that do not stay in its batch.
+        shown: If given, the only columns that `inner` gets.
+    """
+
+    inner: Collate
+    columns: Mapping[str, Source]
+    tokens: str
+    hidden: Collection[str]
+    shown: Collection[str] | None = None
+
+    def __call__(self, rows: Sequence[Any]) -> Any:
+        batch = self.inner([self._stripped(row) for row in rows])
+        if not isinstance(batch, MutableMapping):
+            raise RoutingError(
+                f"The collator returned a {type(batch).__name__}, which cannot take the columns. "
+                "Have it return a dict."
+            )
+        # A decoder's inputs are made from the labels, position for position.
+        name = "labels" if self.tokens == "decoder_input_ids" else self.tokens
+        placement = locate(rows, batch, name) if self.columns else None
+        added = {}
+        for key, source in self.columns.items():
+            if isinstance(source, str) and source in batch and not _has(rows[0], source):
+                added[key] = batch[source]
+            else:
+                label = source if isinstance(source, str) else key
+                values = [_tensor(read(source, row), label) for row in rows]
+                lengths = [len(row[name]) for row in rows] if placement else []
+                added[key] = self._placed(label, values, placement, lengths)
+        for column in self.hidden:
+            batch.pop(column, None)
+        batch.update(added)
+        return batch
+
+    def _stripped(self, row: Any) -> Any:
+        if not isinstance(row, Mapping):
+            return row
+        shown = row if self.shown is None else self.shown
+        return {key: row[key] for key in row if key in shown and key not in self.hidden}
+
+    def _placed(
+        self, label: str, values: list[Tensor], placement: Placement | None, lengths: list[int]
+    ) -> Tensor:
+        if not any(value.ndim for value in values):
+            stacked = torch.stack(values)
+            if placement is None:
+                return stacked
+            return stacked[placement.rows if placement.packed else placement.rows[:, 0]]
+        if placement is None:
+            raise RoutingError(
+                f"{label!r} has a value for each token, but the rows' {self.tokens!r} are not in "
+                "the collated batch as they were. Have the collator make this column itself, "
+                "under a name that the rows do not have."
+            )
+        for value, length in zip(values, lengths, strict=True):
+            if value.ndim and len(value) != length:
+                raise RoutingError(
+                    f"{label!r} has {len(value)} values in a row that has {length} tokens in "
+                    f"{self.tokens!r}. Give one value for the row, or one for each token."
+                )
+        kind = torch.cat([value.reshape(-1) for value in values]).dtype
+        whole = [v.to(kind).expand(length) for v, length in zip(values, lengths, strict=True)]
+        return pad_sequence(whole, batch_first=True)[placement.rows, placement.tokens]
+
+
+def _has(row: Any, column: str) -> bool:
+    return isinstance(row, Mapping) and column in row
+
+
+def _tensor(value: Any, label: str) -> Tensor:
+    advice = "Give a number or a bool, or a list with one for each token."
+    try:
+        tensor = torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RoutingError(f"{label!r} is {value!r:.60} in one row. {advice}") from error
+    if tensor.ndim > 1:
+        raise RoutingError(f"{label!r} has shape {tuple(tensor.shape)} in one row. {advice}")
+    return tensor
+
+
+def with_columns(collator: Collate, *columns: str, tokens: str = "input_ids") -> Collate:
+    """Return a collator that also batches `columns`, which `collator` itself never sees.
+
+    A column holds a number for each row, or a list with one for each token. Lists are laid out as
+    `collator` lays out the tokens: padded on either side, or packed into one row.
+
+    Args:
+        collator: Makes a dict of tensors from a list of dicts, as Hugging Face collators do.
+        columns: The names of the columns.
+        tokens: The column whose tokens the lists count.
+    """
+    return Collator(collator, {column: column for column in columns}, tokens, columns)

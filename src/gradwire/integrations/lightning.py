@@ -1,0 +1,179 @@
+"""Callbacks that route, watch and save holds under Lightning's `Trainer`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from gradwire.core.errors import GradwireError, RoutingError
+from gradwire.core.extras import require
+from gradwire.holding import Hold
+from gradwire.integrations.announcing import announce
+from gradwire.integrations.routes import Routes, Source, Sources, figures, unsupported
+from gradwire.integrations.surround import surround
+from gradwire.routing import Router, Split
+from gradwire.selection import Where
+from gradwire.watching import Watcher, watch
+
+pl: Any = require("lightning.pytorch", "lightning")
+
+__all__ = ["HoldCallback", "RouteCallback", "WatchCallback"]
+
+
+class _Logging(pl.Callback):  # type: ignore[misc]
+    """Attached for the length of `fit`, and logs as often as the trainer does."""
+
+    def __init__(self) -> None:
+        self._undo = ExitStack()
+        self._step = 0
+
+    def _scalars(self, trainer: Any) -> dict[str, float]:
+        raise NotImplementedError
+
+    def _due(self, trainer: Any, last: int) -> bool:
+        """Whether a step that is logged lies between the batch's start and step `last`."""
+        every = trainer.log_every_n_steps
+        return bool(every and last // every > self._step // every)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._due(trainer, trainer.global_step):
+            scalars = self._scalars(trainer)
+            for logger in trainer.loggers:
+                logger.log_metrics(scalars, step=trainer.global_step - 1)
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._undo.close()
+
+    def on_fit_end(self, *_: Any, **__: Any) -> None:
+        self._undo.close()
+
+
+def _scaler(trainer: Any) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+class RouteCallback(_Logging):
+    """Run each `training_step` under `router.batch`, and log the router's summary.
+
+    Each weight, flag or label is a key of the batch, a function of the batch, or one number. Its
+    value has shape `(B,)`, or `(B, T)` for tokens. Validation runs the whole model.
+
+    Args:
+        router: What `gw.route` or `gw.isolate` returned, for the module or a model in it. Or a
+            function that makes one from the module, for each `fit`: use that if the model is built
+            in `configure_model`, or the strategy spawns processes.
+        weights: With `gw.route`: each region's weights.
+        silence: With `gw.route`: some regions' silence flags.
+        forget: With `gw.isolate`: what teaches the region alone.
+        retain: With `gw.isolate`: what teaches the rest alone.
+    """
+
+    def __init__(
+        self,
+        router: Router | Split | Callable[[Any], Router | Split],
+        weights: Sources = None,
+        *,
+        silence: Sources = None,
+        forget: Source | None = None,
+        retain: Source | None = None,
+    ) -> None:
+        super().__init__()
+        self._given, self._routes = router, Routes(weights, silence, forget, retain)
+        self._figures: dict[str, float] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not callable(self._given):
+            raise RoutingError(
+                "A router cannot be copied to a spawned process. In its place, give RouteCallback "
+                "a top-level function that takes the module and returns gw.route(...)."
+            )
+        return vars(self)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for name in ("FSDPStrategy", "DeepSpeedStrategy") if stage == "fit" else ():
+            if isinstance(trainer.strategy, getattr(pl.strategies, name)):
+                raise unsupported(name)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        given = self._given
+        routing = self._undo.enter_context(given(pl_module)) if callable(given) else given
+        self._router = self._routes.check(routing, pl_module)
+        self._undo.callback(delattr, self, "_router")
+
+        def step(inner: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._routes.batch(routing, batch):
+                return inner(batch, *args, **kwargs)
+
+        # The strategy's method is outside DDP and torch.compile, and runs again for each closure.
+        self._undo.callback(surround(trainer.strategy, "training_step", step))
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.loggers and self._due(trainer, trainer.global_step + 1):
+            self._figures = figures(self._router, _scaler(trainer))
+
+    def _scalars(self, trainer: Any) -> dict[str, float]:
+        return self._figures
+
+
+class WatchCallback(_Logging):
+    """Watch the module during `fit`. Log each layer's figures, and each new finding as a warning.
+
+    Args:
+        where: The layers, as for `gw.watch`, by their names in the `LightningModule`.
+        every: Watch one backward in this many.
+
+    Attributes:
+        watcher: The watcher of the latest `fit` in this process, for its `report()`.
+    """
+
+    watcher: Watcher
+
+    def __init__(self, where: Where | None = None, *, every: int = 1) -> None:
+        super().__init__()
+        self._where, self._every = where, every
+        self._told: set[tuple[str, str]] = set()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        watcher = watch(pl_module, self._where, every=self._every, scaler=_scaler(trainer))
+        self.watcher = self._undo.enter_context(watcher)
+
+    def _scalars(self, trainer: Any) -> dict[str, float]:
+        report = self.watcher.report()
+        if trainer.is_global_zero:
+            announce(report, self._told)
+        return report.scalars()
+
+
+class HoldCallback(pl.Callback):  # type: ignore[misc]
+    """Save a hold in each checkpoint, and load it from one.
+
+    A hold works under Lightning without this. It is for a region that `update` changes, and for
+    the values that an ablation is to give back.
+
+    Args:
+        hold: What `gw.freeze`, `gw.prune` or `gw.ablate` returned.
+        name: Its key in the checkpoint. Give each hold its own.
+    """
+
+    def __init__(self, hold: Hold, name: str = "hold") -> None:
+        self._hold, self._name = hold, name
+
+    @property
+    def state_key(self) -> str:
+        """The key in the checkpoint's `callbacks`."""
+        return f"gradwire_{self._name}"
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self._hold.active:
+            raise GradwireError(
+                "The hold was removed, or stayed behind when this process was spawned. Use "
+                'strategy="ddp", or make the hold in the module\'s setup().'
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._hold.state_dict() if self._hold.active else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._hold.load_state_dict(state_dict)

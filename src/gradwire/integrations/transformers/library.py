@@ -1,0 +1,19 @@
+"""The optional library, and the check of what is given as a trainer."""
+
+from typing import Any
+
+from gradwire.core.errors import GradwireError
+from gradwire.core.extras import require
+
+transformers: Any = require("transformers", "transformers")
+
+
+def check(trainer: Any) -> None:
+    """Refuse anything but a `Trainer` that will train the model that it has now."""
+    if not isinstance(trainer, transformers.Trainer):
+        raise GradwireError(f"Pass the transformers.Trainer first, not a {type(trainer).__name__}.")
+    if trainer.model_init is not None:
+        raise GradwireError(
+            "With model_init=, the Trainer makes a new model each time it trains, and nothing is "
+            "attached to that one. Pass model= instead."
+        )

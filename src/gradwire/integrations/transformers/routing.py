@@ -1,0 +1,147 @@
+"""Route each batch of a `Trainer` by columns of its dataset."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from gradwire.core.errors import RoutingError
+from gradwire.core.handles import Handle
+from gradwire.core.private.trainer import model_columns
+from gradwire.integrations.collating import Collator
+from gradwire.integrations.routes import Routes, Source, Sources, figures, read, unsupported
+from gradwire.integrations.surround import surround
+from gradwire.integrations.transformers.library import check
+from gradwire.routing import Router, Split
+
+_routed: WeakSet[Any] = WeakSet()
+
+
+def route_trainer(
+    trainer: Any,
+    router: Router | Split,
+    weights: Sources = None,
+    *,
+    silence: Sources = None,
+    forget: Source | None = None,
+    retain: Source | None = None,
+    tokens: str | None = None,
+) -> Handle:
+    """Run each training batch under `router.batch`, with weights from the dataset.
+
+    Each weight, flag or label is a column's name, a function of a dataset row, or one number. A
+    row's value is a number, or a list with one for each token. Evaluation runs the whole model.
+    The router's summary joins the trainer's logs.
+
+    Args:
+        trainer: A `transformers.Trainer`, before `train()`.
+        router: What `gw.route` or `gw.isolate` returned for the trainer's model.
+        weights: With `gw.route`: each region's weights.
+        silence: With `gw.route`: some regions' silence flags.
+        forget: With `gw.isolate`: what teaches the region alone.
+        retain: With `gw.isolate`: what teaches the rest alone.
+        tokens: The input whose tokens the lists count, if not the model's main one. For
+            `"decoder_input_ids"`, give one value for each of the row's `labels`.
+
+    Returns:
+        A handle. Removing it leaves the trainer as it was, and the router attached.
+    """
+    check(trainer)
+    return _Routing(trainer, router, Routes(weights, silence, forget, retain), tokens)
+
+
+class _Routing(Handle):
+    def __init__(
+        self, trainer: Any, routing: Router | Split, routes: Routes, tokens: str | None
+    ) -> None:
+        super().__init__()
+        self._router = routes.check(routing, trainer.model)
+        _check_parallelism(trainer)
+        if trainer in _routed:
+            raise RoutingError(
+                "This trainer is already routed. Call remove() on that handle first."
+            )
+        self._trainer, self._routing, self._routes = trainer, routing, routes
+        self._main: str = getattr(trainer.model, "main_input_name", "input_ids")
+        self._tokens = tokens or self._main
+        self._figures: dict[str, float] = {}
+        # The collator reads the rows, and puts the values in the batch under keys of our own.
+        self._columns: dict[str, Source] = {}
+        for (argument, name), source in routes.sources.items():
+            if isinstance(source, str) or callable(source):
+                routes.sources[argument, name] = key = f"gradwire {argument}: {name}"
+                self._columns[key] = source
+
+        _routed.add(trainer)
+        self._undo.callback(_routed.discard, trainer)
+        for method, around in {
+            "get_train_dataloader": partial(self._loader, True),
+            "get_eval_dataloader": partial(self._loader, False),
+            "get_test_dataloader": partial(self._loader, False),
+            "training_step": self._step,
+            "log": self._log,
+        }.items():
+            self._undo.callback(surround(trainer, method, around))
+
+    def _loader(self, training: bool, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Build a loader whose collator drops the unused columns, once it has read ours."""
+        trainer = self._trainer
+        collator, dropping = trainer.data_collator, trainer.args.remove_unused_columns
+        if dropping and not training:
+            return inner(*args, **kwargs)
+        used = model_columns(trainer)
+        hidden = [s for s in self._columns.values() if isinstance(s, str) and s not in used]
+        columns, shown = self._columns if training else {}, used if dropping else None
+        trainer.data_collator = Collator(collator, columns, self._tokens, hidden, shown)
+        trainer.args.remove_unused_columns = False
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            trainer.data_collator, trainer.args.remove_unused_columns = collator, dropping
+
+    def _step(
+        self,
+        inner: Callable[..., Any],
+        model: Any,
+        inputs: Mapping[str, Any],
+        *args: Any,
+        **kw: Any,
+    ) -> Any:
+        if not self._columns.keys() <= inputs.keys():
+            raise RoutingError(
+                "The batch did not come through the trainer's data_collator, so it has no routes. "
+                "In get_train_dataloader, collate with self.data_collator."
+            )
+        # The router takes the examples and the tokens from the model's first argument.
+        keys = sorted(inputs.keys() - self._columns.keys(), key=[self._main, *inputs].index)
+        of = None if self._tokens == self._main else read(self._tokens, inputs)
+        with self._routes.batch(self._routing, inputs, of):
+            loss = inner(model, {key: inputs[key] for key in keys}, *args, **kw)
+        if _will_log(self._trainer):
+            self._figures = figures(self._router, self._trainer.accelerator.scaler)
+        return loss
+
+    def _log(self, inner: Callable[..., Any], logs: dict[str, Any], *args: Any, **kw: Any) -> Any:
+        if "loss" in logs:
+            logs, self._figures = logs | self._figures, {}
+        return inner(logs, *args, **kw)
+
+
+def _check_parallelism(trainer: Any) -> None:
+    if trainer.args.n_gpu > 1:
+        raise unsupported("nn.DataParallel")
+    if trainer.is_deepspeed_enabled:
+        raise unsupported("DeepSpeed")
+    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
+        raise unsupported("FSDP1")
+
+
+def _will_log(trainer: Any) -> bool:
+    """Whether the gradient is complete, and its step may be logged. By then it is gone."""
+    state, accumulation = trainer.state, trainer.accelerator.gradient_state
+    step, strategy = state.global_step + 1, trainer.args.logging_strategy
+    return bool(accumulation.sync_gradients) and (
+        step in (1, state.max_steps)
+        or (strategy == "steps" and step % state.logging_steps == 0)
+        or (strategy == "epoch" and accumulation.end_of_dataloader)
+    )

@@ -1,0 +1,111 @@
+"""Both trainers on two gloo processes on loopback, against plain autograd in one process.
+
+The test runs this file once for each rank, with the environment that `torchrun` would give.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed as dist
+
+import gradwire as gw
+from tests.integrations import reference as r
+from tests.integrations import support as s
+
+LABELS = {"forget": "is_forget", "retain": "is_retain"}
+
+
+def test_two_ranks(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.integrations.test_distributed", tmp_path],
+            cwd=Path(__file__).parents[2],
+            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def dealt():
+    """Four batches of four rows. Rank 1 gets the odd ones, and nothing that teaches the region."""
+    data = r.rows(16)
+    for row in data[4:8] + data[12:]:
+        row |= {"is_forget": False, "is_retain": 1}
+    parts = [data[start : start + 4] for start in range(0, 16, 4)]
+    return data, parts, [r.inputs_of(part, r.collator("left")) for part in parts]
+
+
+def with_the_trainer(folder, streaming):
+    from transformers import Trainer
+
+    from gradwire.integrations.transformers import route_trainer, watch_trainer
+    from tests.integrations.test_trainer_routing import Stream
+
+    model, (data, _, batches) = r.gpt2(), dealt()
+    expected = r.isolated(model, batches, data)
+    options = {"max_steps": 1, "logging_steps": 1, "ddp_backend": "gloo"}
+    options |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    # A stream is collated on rank 0 alone, which sends each rank its slice of the batch.
+    source = Stream(data) if streaming else data
+    trainer = Trainer(model, s.arguments(folder, **options), r.collator("left"), source, data)
+    route_trainer(trainer, gw.isolate(model, r.UNITS, hold_idle=True), **LABELS)
+    watch_trainer(trainer)
+    r.assert_close(s.first_gradients(trainer), expected)
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    inside = torch.cat([expected[name][mask] for name, mask in r.unit_masks(model).items()])
+    logged = trainer.state.log_history[0]["routing/forget/grad_norm"]
+    torch.testing.assert_close(logged, inside.norm().item(), rtol=1e-4, atol=0)
+    assert trainer.evaluate()["eval_loss"] > 0
+
+
+def with_lightning(folder, sharded):
+    from lightning.pytorch.loggers import CSVLogger
+    from lightning.pytorch.strategies import ModelParallelStrategy
+    from torch.distributed.fsdp import fully_shard
+
+    from gradwire.integrations.lightning import RouteCallback, WatchCallback
+    from tests.integrations.test_lightning import Language, isolate, loader
+
+    class Task(Language):
+        def configure_model(self):
+            for module in (*self.net.transformer.h, self.net) if sharded else ():
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+    data, parts, batches = dealt()
+    task = Task(r.count_of(batches) / 4)
+    expected = r.isolated(task.net, batches, data)
+    mine = [row for part in parts[dist.get_rank() :: 2] for row in part]
+    s.lightning_trainer(
+        folder,
+        strategy=ModelParallelStrategy(2, 1) if sharded else "ddp",
+        devices=2,
+        callbacks=[RouteCallback(isolate, **LABELS), WatchCallback()],
+        max_epochs=1,
+        accumulate_grad_batches=2,
+        use_distributed_sampler=False,
+        logger=CSVLogger(folder),
+        log_every_n_steps=1,
+    ).fit(task, loader(mine, "left"), loader(mine, "left"))
+    r.assert_close(task.steps[0], expected)
+
+
+if __name__ == "__main__":
+    for case in (with_the_trainer, with_lightning):
+        for variant in (False, True):
+            case(sys.argv[1], variant)
+    dist.barrier()
+    dist.destroy_process_group()
