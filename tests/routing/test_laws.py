@@ -225,7 +225,8 @@ def test_pay_nothing_outlives_its_backward():
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             out = func(*args, **(kwargs or {}))
-            if isinstance(out, torch.Tensor) and out.shape == (7, N, N):
+            # An expanded parameter has that shape too, on the parameter's memory.
+            if isinstance(out, torch.Tensor) and out.shape == (7, N, N) and out.is_contiguous():
                 seen.append(weakref.ref(out.untyped_storage()))
             return out
 

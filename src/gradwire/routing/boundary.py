@@ -183,6 +183,8 @@ def outermost(
         tracker.paused = was
         output = proceed(args, kwargs)
         tracker.paused = True
+        for _, value in _leaves(output, "", []) if torch.compiler.is_dynamo_compiling() else ():
+            tracker.remember(value.data if isinstance(value, PackedSequence) else value)
         if learning and not tracker.setting.allow_mixing:
             _check_outputs(tracker, output)
         return output

@@ -5,6 +5,8 @@ computation runs once for each region, each copy sending its gradient to that re
 and once more for each way of silencing it. The model holds an alias that takes no gradient.
 """
 
+from __future__ import annotations
+
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,6 +18,7 @@ from torch import Tensor
 from gradwire.core.errors import RoutingError
 from gradwire.core.passage import Step
 from gradwire.core.private.dispatch import version_of
+from gradwire.core.private.tracing import traced_version_and_memory
 from gradwire.ops import Call
 from gradwire.ops.norms import RUNNING
 from gradwire.routing.follow import RULES
@@ -197,13 +200,31 @@ def show(
     tensor = plain.value.detach()
     if plain.targets:
         tensor = tracker.side(TrapSite(first), (), [tensor], plain.targets[:1])[0]
-    tensor = tensor if into is None else into.copy_(tensor)
+    if into is not None:
+        into.copy_(tensor)
+        tensor = into
     tag = None
     if plain.targets or touched:
         version = -1 if torch.compiler.is_dynamo_compiling() else version_of(tensor)
         tag = Derived(first, touched, views, version)
     tracker.tag(tensor, tag)
     return tensor
+
+
+def check_aliases(tracker: "Tracker", operands: list[Tensor], in_place: bool) -> None:
+    """While Dynamo traces, the model holds copies, which a write to an alias would miss."""
+    before = tracker.overwritten
+    for n, tensor in enumerate(operands if in_place or before else ()):
+        tag = tracker.weight_of(tensor)
+        if isinstance(tag, Derived):
+            memory = traced_version_and_memory(tag.views[()].value)[1]
+            if memory in before:
+                raise RoutingError(
+                    f"A tensor computed from parameter {tag.origin.name!r} was changed in place "
+                    "through another view of it. Write that step out of place."
+                )
+            if in_place and n == 0:
+                tracker.overwritten += (memory,)
 
 
 def _with_whole(view: View, first: Shares) -> View:

@@ -4,6 +4,8 @@ The op gets the weights detached, so autograd computes the whole input gradient 
 Each function returns `None` if the examples prove to be an unfounded guess.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -160,6 +162,7 @@ def _spread(
         out = call.input.copy_(functional(func, True, args, kwargs))
     else:
         out = func(*args, **kwargs)
+    out = call.input if in_place else out
     tracker.retag(out, rows, in_place)
     return (out,)
 
@@ -249,7 +252,9 @@ def _rerun(tracker: "Tracker", func: Any, call: Call, in_place: bool) -> tuple[A
                 own = rows._replace(tokens=()) if name in FUSED else rows
                 flags = silence.flags_of(plan, own, tensor.shape, first, call.name, tensor.device)
                 tensor = silence.chosen([(p, outs[n]) for p, outs in results], touched, flags)
-            tensor = call.input.copy_(tensor) if in_place else tensor
+            if in_place:
+                call.input.copy_(tensor)
+                tensor = call.input
             tracker.retag(tensor, rows, in_place)
         merged.append(tensor)
     if in_place:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from gradwire.core.private.attributes import set_on_aliases
 from gradwire.core.private.dispatch import base_of
 from gradwire.routing.follow.rows import UNKNOWN, Fault, Rows
 from gradwire.routing.follow.tracks import EXAMPLES, NOBODY, from_grid, to_grid, together
@@ -38,8 +39,7 @@ def note(tracker: "Tracker", tensor: Tensor, rows: Rows | None) -> None:
             tracker.tag(base, outer.alive(True))
         return
     if torch.compiler.is_dynamo_compiling():
-        if base is not None:
-            tracker.tag(base, _lost(rows.live))
+        set_on_aliases(tensor, tracker.key, _lost(True))
         return
     if base is not None and tracker.weight_of(base) is None:
         tracker.tag(base, _written(tracker.rows_of(base), base, tensor, rows))

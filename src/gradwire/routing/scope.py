@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradwire.core import calls
 from gradwire.core.local import LOCAL
 from gradwire.core.passage import Step
-from gradwire.core.private import compiler, detours
+from gradwire.core.private import attributes, compiler, detours
 from gradwire.core.private.dispatch import off_the_stack
 from gradwire.ops import name_of
 from gradwire.routing.follow.inert import INERT
@@ -106,7 +106,7 @@ class Scope(TorchFunctionMode):
     def tag(self, tensor: Tensor, tag: Any) -> None:
         """Tag a tensor until the scope closes."""
         if torch.compiler.is_dynamo_compiling():
-            detours.allow_attributes(tensor)
+            attributes.allow(tensor)
         else:
             self._tagged.append(weakref.ref(tensor))
         setattr(tensor, self.key, tag)
@@ -114,8 +114,12 @@ class Scope(TorchFunctionMode):
     def untag(self, tensor: Tensor, old: Any) -> None:
         """Give a tensor back the tag that it had, if any."""
         setattr(tensor, self.key, old)
-        if torch.compiler.is_dynamo_compiling():
-            self._inputs += (tensor,)  # for `close`: Dynamo cannot delete a tensor's attribute
+        self.remember(tensor)
+
+    def remember(self, tensor: Tensor) -> None:
+        """Have `close` clean a tensor that enters or leaves a compiled graph."""
+        if torch.compiler.is_dynamo_compiling():  # which can neither delete nor refer weakly
+            self._inputs += (tensor,)
 
     def bind(self, gates: Iterable[Gates]) -> None:
         """Tag the tensors that are in these slots now."""

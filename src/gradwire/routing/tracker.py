@@ -45,6 +45,7 @@ class Tracker(Scope):
         self.unchecked: list[tuple[Rows, Shape, Shares, str]] | None = None
         """Uses to check when late weights come; `None` if all the weights are there."""
         self.first_inputs: list[Any] = []
+        self.overwritten: tuple[int, ...] = ()  # see `derived.check_aliases`
         self.opaque: tuple[str, ...] = ()  # custom Functions that have read live examples
 
     def twin(self) -> Self:
@@ -149,6 +150,8 @@ class Tracker(Scope):
         own = self.weight_of(call.input)
         if call.name in ("register_hook", "retain_grad") and isinstance(own, Derived):
             return derived.hook_whole(self, call, own)
+        if torch.compiler.is_dynamo_compiling():
+            derived.check_aliases(self, operands, in_place)
         leaf = isinstance(own, Leaf)
         if (
             leaf and (in_place or call.name in ("register_hook", "retain_grad", "set.data"))
@@ -193,7 +196,8 @@ class Tracker(Scope):
             for tensor, rows in zip(results, found, strict=True):
                 if self.weight_of(tensor) is None:
                     self.retag(tensor, rows, in_place or "out" in call.kwargs)
-        return out
+        # To Dynamo, an in-place op's result is another tensor, without the tag.
+        return call.input if in_place and isinstance(out, Tensor) else out
 
     def follow(
         self, call: Call, first: Tensor, index: int, result: Tensor | None = None

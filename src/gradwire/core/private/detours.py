@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 _kinds: set[type] = set()
 
@@ -75,19 +74,3 @@ def show_every_op(kind: type) -> None:
     if not _kinds:
         _install()
     _kinds.add(kind)
-
-
-def _track(context: Any) -> None:
-    from torch._dynamo.variables.base import AttributeMutationNew
-
-    variable = context.get_local("tensor")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    if variable.mutation_type is None and variable.source is None:
-        tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-        tracer.output.side_effects._track_obj(variable.proxy, variable, AttributeMutationNew)
-
-
-def allow_attributes(tensor: Tensor) -> None:
-    """While Dynamo traces, let attributes be set on one of an op's several results too."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_track)

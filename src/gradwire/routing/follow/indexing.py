@@ -1,5 +1,7 @@
 """Reading and writing by index: `x[i]`, `x[i] = y`, gathers and scatters."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 

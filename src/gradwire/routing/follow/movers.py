@@ -1,5 +1,7 @@
 """Ops that pick or move entries along an axis. Owners follow by running the op on a grid."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Matrix products, `einsum` and attention."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch import Tensor

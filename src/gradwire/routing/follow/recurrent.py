@@ -1,5 +1,7 @@
 """Fused recurrences, their cells, and packed sequences."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch

@@ -1,5 +1,7 @@
 """Ops that rearrange a tensor's axes, or join tensors."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
