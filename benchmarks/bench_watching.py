@@ -1,5 +1,7 @@
 """What watching costs a training step."""
 
+import gc
+import tracemalloc
 from collections.abc import Callable
 
 import torch
@@ -27,6 +29,23 @@ def trainer(build: Callable[[], nn.Module], loss: Callable[[nn.Module], Tensor],
     return step
 
 
+def long_run() -> None:
+    """Print what a run holds in Python objects and in tensors, as it goes on."""
+    x = torch.randn(2, 4, device=DEVICE)
+    step = trainer(lambda: nn.Linear(4, 4).to(DEVICE), lambda model: model(x).sum(), every=1)
+    step()
+    print("\nKept by watching every step of one layer, in KiB")
+    tracemalloc.start()
+    for count in range(2, 10_001):
+        step()
+        if count in (1_000, 2_000, 5_000, 10_000):
+            gc.collect()
+            tensors = sum(item.nbytes for item in gc.get_objects() if type(item) is Tensor)
+            size = tracemalloc.get_traced_memory()[0] + tensors
+            print(f"  {f'after {count:,} steps':<58}{size / 1024:6.0f}", flush=True)
+    tracemalloc.stop()
+
+
 def main() -> None:
     ids, x = tokens(), torch.randn(32, 64, device=DEVICE)
 
@@ -41,7 +60,8 @@ def main() -> None:
     ratios = compare("Watching GPT-2", plain, watched | between, rounds=13)
     # A round of fifty steps would take minutes, and is made of just these two kinds.
     mean = (ratios["every step"] + (EVERY - 1) * ratios["a step between watched ones"]) / EVERY
-    print(f"  {f'every={EVERY}, from those two':<58}{mean:6.2f}")
+    print(f"  {f'every={EVERY}, from those two':<58}{mean:7.3f}")
     compare_memory("Watching GPT-2", plain, watched)
     others = {"every step": mlp(every=1), f"every={EVERY}": mlp(every=EVERY)}
     compare("Watching a tiny MLP", mlp(), others, rounds=9, repeat=EVERY)
+    long_run()

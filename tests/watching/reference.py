@@ -94,7 +94,7 @@ def gpt2(**options):
 
     sizes = {"vocab_size": 64, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
     drops = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
-    return GPT2LMHeadModel(GPT2Config(**sizes, **drops, bos_token_id=0, eos_token_id=0, **options))
+    return GPT2LMHeadModel(GPT2Config(**sizes | options, **drops, bos_token_id=0, eos_token_id=0))
 
 
 def next_token(ids):

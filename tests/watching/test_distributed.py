@@ -78,7 +78,9 @@ def check(rank, wrap, *, watch_first=False, reentrant=None, hold=False, compiled
             assert (report.steps, report.findings) == (step + 1, [])
 
     def flat():
-        return torch.cat([(p.to_local() if wrap is shard else p).flatten() for p in model[3].parameters()])
+        return torch.cat(
+            [(p.to_local() if wrap is shard else p).flatten() for p in model[3].parameters()]
+        )
 
     old = flat()
     torch.optim.SGD(model.parameters(), 0.1).step()

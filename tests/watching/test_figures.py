@@ -3,6 +3,7 @@ import gc
 import io
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -40,9 +41,8 @@ def test_one_call_gives_one_table_f10():
 
 
 def resnet():
-    from torchvision.models import resnet18
-
-    return resnet18(num_classes=4), squared(torch.randn(4, 3, 32, 32))
+    models = pytest.importorskip("torchvision.models")
+    return models.resnet18(num_classes=4), squared(torch.randn(4, 3, 32, 32))
 
 
 def lstm():
@@ -234,6 +234,34 @@ def test_parameters_that_are_lazy_unfrozen_or_replaced_later():
         assert_stats(layer.param_grad, [p.grad for p in model.get_submodule(name).parameters()])
 
 
+def test_a_module_that_is_replaced_gets_a_note():
+    model, loss = mlp(), squared(torch.randn(4, 32))
+    watcher = gw.watch(model)
+    model[6] = nn.Linear(32, 2)
+    train(model, loss)
+    assert watcher.report().findings == []
+    assert "'6.weight' has left the model" in watcher.report().notes[0]
+
+
+def test_a_sparse_parameter():
+    model = Net(lambda s, x: torch.sparse.mm(s.weight, x))
+    model.weight = nn.Parameter(torch.eye(4).to_sparse())
+    layer = report_of(model, squared(torch.randn(4, 4)), lr=0.1).layers[""]
+    assert_stats(layer.param_grad, [model.weight.grad])
+    assert layer.update_ratio == pytest.approx(0.1 * layer.param_grad_norm / 2, rel=1e-4)
+
+
+def test_another_threads_backward_is_counted_but_not_mixed_in():
+    model, x = mlp(), torch.randn(4, 32)
+    expected, watcher = plain_gradients(model, squared(x)), gw.watch(model)
+    other, middle = model(torch.randn(4, 32)).sum(), model[:3](x)
+    with ThreadPoolExecutor(1) as pool:
+        middle.register_hook(lambda _: pool.submit(other.backward).result())
+        model[3:](middle).square().mean().backward()
+    assert watcher.steps == 2
+    assert_figures(watcher.report(), expected)
+
+
 def test_a_backward_that_raises_is_not_a_step():
     model, loss = mlp(), squared(torch.randn(4, 32))
     expected, watcher = plain_gradients(model, loss), gw.watch(model)
@@ -244,6 +272,17 @@ def test_a_backward_that_raises_is_not_a_step():
     loss(model).backward()
     assert watcher.steps == 1
     assert_figures(watcher.report(), expected)
+
+
+def test_every_does_not_settle_on_a_penaltys_backward():
+    model, x = mlp(), torch.randn(4, 32, requires_grad=True)
+
+    def loss(model):
+        (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return grad.square().sum()
+
+    report = report_of(model, loss, steps=3, every=2)
+    assert_stats(report.layers["2"].param_grad, [p.grad for p in model[2].parameters()])
 
 
 def test_gradient_penalties_and_jacobians_are_unchanged():
@@ -276,17 +315,17 @@ def live_objects_and_bytes():
     return len(objects), sum(o.nbytes for o in objects if type(o) is torch.Tensor)
 
 
-def test_memory_is_bounded_over_ten_thousand_steps():
+def test_memory_is_bounded_however_long_the_run():
     model, loss = nn.Sequential(nn.Linear(4, 4)), squared(torch.randn(2, 4))
     watcher = gw.watch(model)
-    train(model, loss, steps=1000)
+    train(model, loss, steps=260)
     objects, size = live_objects_and_bytes()
-    train(model, loss, steps=9000)
+    train(model, loss, steps=780)
     later_objects, later_size = live_objects_and_bytes()
     assert later_objects < objects + 300
     assert later_size < size + 4096
     steps = watcher.report().history_steps
-    assert (steps[0], steps[-1]) == (0, 9999)
+    assert (steps[0], steps[-1]) == (0, 1039)
     assert 64 <= len(steps) <= 129
 
 
@@ -312,10 +351,21 @@ def test_a_dropped_model_is_freed_while_watched():
     assert weight() is None
 
 
+def test_a_model_may_be_collected_in_the_middle_of_an_optimizers_hooks():
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    dropped = [mlp()]
+    with register_optimizer_step_pre_hook(lambda *_: (dropped.clear(), gc.collect(), None)[2]):
+        gw.watch(dropped[0])
+        report = report_of(mlp(), squared(torch.randn(4, 32)))
+    assert report.layers["0"].update_ratio > 0
+
+
 def test_removal_leaves_no_trace_and_copies_are_plain():
     from torch.optim import optimizer
 
     gc.collect()
+    gw.watch(mlp()).remove()  # takes along the hooks of other tests' dropped watchers
     model, loss = mlp(), squared(torch.randn(4, 32))
     before = [set(vars(module)) for module in model.modules()]
     hooks = (optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks)

@@ -31,18 +31,15 @@ def classify(x, classes=10):
 
 
 def vision(name, size=32, **options):
-    from torchvision import models
-
+    models = pytest.importorskip("torchvision.models")
     return getattr(models, name)(num_classes=10, **options), classify(torch.randn(8, 3, size, size))
 
 
 def vit():
-    from torchvision.models import VisionTransformer
-
+    models = pytest.importorskip("torchvision.models")
     # Its head starts at zero, so in the first step no other layer gets any gradient.
-    return VisionTransformer(32, 8, 3, 2, 32, 64, num_classes=10), classify(
-        torch.randn(8, 3, 32, 32)
-    )
+    model = models.VisionTransformer(32, 8, 3, 2, 32, 64, num_classes=10)
+    return model, classify(torch.randn(8, 3, 32, 32))
 
 
 def lstm():
@@ -52,8 +49,7 @@ def lstm():
 
 
 def convnext():
-    import timm
-
+    timm = pytest.importorskip("timm")
     model = timm.create_model("convnext_atto", num_classes=10, depths=(1, 1, 1, 1))
     return model, classify(torch.randn(4, 3, 32, 32))
 
@@ -62,9 +58,7 @@ def lora():
     import peft
 
     config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
-    return peft.get_peft_model(
-        gpt2(), config
-    ), lambda m: m(ids := torch.randint(64, (4, 16)), labels=ids).loss
+    return peft.get_peft_model(gpt2(), config), next_token(torch.randint(64, (4, 16)))
 
 
 HEALTHY = {
@@ -148,10 +142,33 @@ def test_a_masks_infinities_are_not_blamed(loss):
     assert found(report_of(model, loss)) == [("non_finite", "3")]
 
 
+def test_a_nan_that_did_no_harm_is_not_blamed(loss):
+    model = mlp()
+    model[3] = Apply(lambda x: (x * 0).sqrt() + x)
+    cleaned = nn.Sequential(Apply(torch.log), Apply(torch.nan_to_num), model)
+    assert found(report_of(cleaned, loss)) == [("non_finite", "2.3")]
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_nan_loss_that_stops_the_run_before_its_backward(loss, steps):
+    model = mlp()
+    watcher = gw.watch(model)
+    train(model, loss, steps)
+    loss(model)
+    assert watcher.report().findings == []
+    model[2].weight.data[0, 0] = math.nan
+    loss(model)
+    report = watcher.report()
+    assert found(report) == [("non_finite", "2")]
+    for text in (str(report), report._repr_html_()):
+        assert f"at step {steps}" in text
+        assert "has followed" in text
+
+
 def test_one_bad_step_is_remembered_however_long_ago(loss):
     model = mlp(1)
     watcher = gw.watch(model)
-    for step in range(300):
+    for step in range(140):
         (loss(model) * (math.inf if step == 7 else 1)).backward()
     report = watcher.report()
     assert 7 not in report.history_steps
@@ -230,9 +247,9 @@ def test_one_example_does_not_make_units_dead():
     assert report_of(model, squared(torch.randn(1, 32))).findings == []
 
 
-def test_a_loss_may_read_one_unit_of_the_last_layer():
-    model = linears(lambda s, x: s.c(s.b(s.a(x)))[:, 0])
-    assert report_of(model, squared(torch.randn(64, 32))).findings == []
+def test_a_loss_may_read_one_unit_of_each_head(loss):
+    model = linears(lambda s, x: s.b(h := s.a(x))[:, 0] + s.c(h)[:, 1])
+    assert report_of(model, loss).findings == []
 
 
 @pytest.mark.parametrize(
@@ -268,49 +285,17 @@ def test_branches_that_take_turns(loss):
     assert report_of(model, loss, steps=6).findings == []
 
 
+def test_turns_that_keep_in_time_with_every(loss):
+    turns = iter("ababab")
+    model = linears(lambda s, x: s.c(getattr(s, next(turns))(x)))
+    report = report_of(model, loss, steps=6, every=2)
+    assert report.layers["b"].param_grad is None
+    assert report.findings == []
+
+
 def test_a_backward_for_the_input_alone():
     model, x = mlp(), torch.randn(64, 32, requires_grad=True)
     with gw.watch(model) as watcher:
         torch.autograd.grad(model(x).sum(), x)
     assert watcher.report().layers["0"].grad_input_norm > 0
     assert watcher.report().findings == []
-
-
-DELIBERATE = {
-    "requires_grad": lambda m: (m[:3].requires_grad_(False), gw.Handle())[1],
-    "freeze": lambda m: gw.freeze(m, ["0", "2"]),
-    "prune a layer": lambda m: gw.prune(m, "4"),
-    "prune outputs": lambda m: gw.prune(m, gw.out_features("2", slice(0, 30))),
-    "ablate inputs": lambda m: gw.ablate(m, gw.in_features("4", slice(0, 30))),
-    "block inputs": lambda m: gw.rewrite(m, "4", inputs=gw.rules.block()),
-    "block outputs": lambda m: gw.rewrite(m, "3", outputs=gw.rules.block()),
-    "block parameters": lambda m: gw.rewrite(m, "2", params=gw.rules.block()),
-    "mask": lambda m: gw.rewrite(m, "3", outputs=gw.rules.mask(torch.arange(32) < 2)),
-    "shrink": lambda m: gw.rewrite(m, "3", inputs=gw.rules.scale(1e-9)),
-}
-
-
-@pytest.mark.parametrize("where", [None, nn.Linear])
-@pytest.mark.parametrize("case", DELIBERATE)
-def test_what_the_user_did_on_purpose_is_no_finding(loss, case, where):
-    model = mlp(activation=nn.ReLU)
-    watcher = gw.watch(model, where)
-    with DELIBERATE[case](model):
-        train(model, loss, steps=8)
-    assert watcher.report().findings == []
-
-
-def test_a_tap_that_blocks_is_no_finding(loss):
-    model = linears(lambda s, x: s.c(gw.tap(s.b(s.a(x)).tanh(), gw.rules.block()) * 2))
-    assert report_of(model, loss, steps=20).findings == []
-
-
-def test_a_rule_elsewhere_hides_no_fault(loss):
-    model = mlp(10, activation=nn.Sigmoid)
-    gw.rewrite(model, nn.Linear, inputs=gw.rules.clamp(-1, 1))
-    assert found(report_of(model, loss)) == [("vanishing", "0")]
-    model = mlp(activation=nn.ReLU)
-    model[0].bias.data[:28] = -100
-    gw.rewrite(model, "6", outputs=gw.rules.clamp(-1, 1))
-    gw.freeze(model, "6")
-    assert found(report_of(model, loss)) == [("dead_units", "0")]

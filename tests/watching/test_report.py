@@ -1,9 +1,10 @@
 import io
+import itertools
 import json
 import math
+import os
 import shutil
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,6 +61,33 @@ def test_json_is_strict_and_versioned(report, tmp_path):
     assert data["findings"][0]["message"] == report.findings[0].message
 
 
+def test_a_saved_report_loads_as_it_was(report, tmp_path):
+    loaded = gw.Report.load(report.save(tmp_path / "report.json"))
+    assert (loaded.to_json(), str(loaded)) == (report.to_json(), str(report))
+    assert math.isnan(loaded.layers["0"].param_grad_norm)
+
+
+def test_format_1_keeps_opening():
+    # F8 of a Linear(2, 2) with weights 10, then a step whose loss is infinite.
+    report = gw.Report.load(Path(__file__).with_name("report_v1.json"))
+    layer = report.layers["0"]
+    assert layer.history["grad_output_norm"] == [pytest.approx(math.hypot(60, 60)), math.inf]
+    assert (layer.type, layer.param_grad.non_finite, layer.grad_input) == ("Linear", 6, None)
+    assert [(f.kind, f.where, f.layers) for f in report.findings] == [("non_finite", "0", ("0",))]
+    assert "non_finite at 0" in str(report)
+    assert "Layers over steps" in report.to_html()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"version": 2}', "format 2"), ('{"version": 1}', "not a whole"), ("[", "not a whole")],
+)
+def test_another_file_is_refused(tmp_path, text, message):
+    (tmp_path / "other.json").write_text(text)
+    with pytest.raises(gw.GradwireError, match=f"other.json.*{message}"):
+        gw.Report.load(tmp_path / "other.json")
+
+
 def test_an_unknown_format(report, tmp_path):
     with pytest.raises(gw.GradwireError, match=r"\.html, \.json or \.txt"):
         report.save(tmp_path / "report.pdf")
@@ -89,34 +117,10 @@ def test_tensorboard_reads_back_what_was_written(report, tmp_path):
         assert b"non_finite at 2" in text.tensor_proto.string_val[0]
 
 
-def test_torch_alone_is_enough(tmp_path):
-    script = """
-import sys
-sys.modules.update(dict.fromkeys(["rich", "jinja2", "plotly", "tensorboard"]))
-import torch, gradwire as gw
-model = torch.nn.Sequential(torch.nn.Linear(1, 1))
-watcher = gw.watch(model)
-model(torch.ones(1)).backward()
-report = watcher.report()
-report.show(), report.save("r.json")
-assert report._repr_html_() is None
-for attempt in (lambda: report.save("r.html"), lambda: report.to_tensorboard("runs")):
-    try:
-        attempt()
-    except gw.GradwireError as error:
-        print(error)
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for text in ("0      Linear  1.00e+00", "No findings.", "[watch]", "[tensorboard]"):
-        assert text in done.stdout
-    assert not (tmp_path / "r.html").exists()
-
-
 @pytest.fixture(scope="module")
 def browser():
     if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("chromium is not on PATH")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
@@ -133,7 +137,10 @@ def opened(browser, tmp_path):
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     url = (tmp_path / "report.html").as_uri()
-    page.on("request", lambda r: r.url == url or r.url.startswith(("data:", "blob:")) or trouble.append(r.url))
+    page.on(
+        "request",
+        lambda r: r.url == url or r.url.startswith(("data:", "blob:")) or trouble.append(r.url),
+    )
 
     def open_(report):
         report.save(tmp_path / "report.html")
@@ -172,6 +179,6 @@ def test_the_page_stays_readable_with_a_thousand_layers(opened):
     boxes = [tick.bounding_box() for tick in page.locator("#heat .ytick text").all()]
     boxes.sort(key=lambda box: box["y"])
     assert len(boxes) > 10
-    assert all(a["y"] + a["height"] <= b["y"] for a, b in zip(boxes, boxes[1:], strict=False))
+    assert all(a["y"] + a["height"] <= b["y"] for a, b in itertools.pairwise(boxes))
     page.fill("#filter", "99")
     assert page.locator("tbody tr:visible").count() == sum("99" in str(i) for i in range(1000))

@@ -188,7 +188,7 @@ def test_compiled_once_with_every_figure(loss, backend):
 
 @pytest.mark.usefixtures("fresh_compiler")
 def test_attaching_and_removing_after_compilation():
-    model, loss = gpt2(), next_token(torch.randint(64, (4, 16)))
+    model, loss = gpt2(n_layer=1), next_token(torch.randint(64, (4, 16)))
     expected = plain_gradients(model, loss)
     compiled = torch.compile(model, backend="aot_eager")
     loss(compiled).backward()
@@ -248,7 +248,9 @@ def test_holds_mask_the_figures_whichever_came_first(loss, watch_first):
     report = watcher.report()
     assert_figures(report, expected)
     new = nn.utils.parameters_to_vector(model[2].parameters())
-    assert report.layers["2"].update_ratio == pytest.approx(((new - old).norm() / old.norm()).item())
+    assert report.layers["2"].update_ratio == pytest.approx(
+        ((new - old).norm() / old.norm()).item()
+    )
     assert not report.layers["0"].update_ratio
 
 

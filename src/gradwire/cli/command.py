@@ -12,6 +12,8 @@ from gradwire.cli.scout import Scout, say
 from gradwire.core.extras import MissingExtraError, require
 from gradwire.watching import Report
 
+Outputs = list[tuple[Path | None, Callable[[Report], str]]]
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command. The process then ends as the script's would."""
@@ -40,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except MissingExtraError as error:
         watch.exit(2, f"gradwire: --html: {error}\n")
     if os.environ.get("RANK", "0") == "0":  # under torchrun, one rank speaks for all
-        outputs = [(options.html, Report.to_html), (options.json, Report.to_json)]
+        outputs: Outputs = [(options.html, Report.to_html), (options.json, Report.to_json)]
         # Registered first, so it runs last: after the script's threads and its own exit handlers.
         atexit.register(_finish, Scout(options.every), command[0], outputs, os.getpid())
     script.run(source, command)
@@ -61,9 +63,8 @@ def _file(text: str) -> Path:
     return path
 
 
-def _finish(
-    scout: Scout, name: str, outputs: list[tuple[Path | None, Callable[[Report], str]]], pid: int
-) -> None:
+@script.keeping_the_status()
+def _finish(scout: Scout, name: str, outputs: Outputs, pid: int) -> None:
     if os.getpid() != pid:  # a child that the script forked
         return
     reports = scout.reports()

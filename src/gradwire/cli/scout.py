@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.names import unwrap
 from gradwire.core.plain import overlay
+from gradwire.core.private.aliasing import after_backward
 from gradwire.core.private.optimizers import uncompiled
 from gradwire.core.private.tracing import inline_only, set_frame_compiler
+from gradwire.edges.nests import find
 from gradwire.watching import Report, Watcher, watch
 from gradwire.watching.ledger import Ledger
 from gradwire.watching.summary import summarize
@@ -36,14 +38,15 @@ class Scout:
         self.ledgers: list[Ledger] = []
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self.known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.scaler: Any = None
         self._patch_calls()
         self._patch_scaler()
-        register_optimizer_step_pre_hook(uncompiled(self._stepping))
+        register_optimizer_step_post_hook(
+            uncompiled(lambda optimizer, *_: self._stepped(optimizer))
+        )
 
     def reports(self) -> list[Report]:
-        """Return a report for each model that a backward has passed through."""
-        return [report for report in map(summarize, self.ledgers) if report.step is not None]
+        """Return a report for each model that has had a backward, or has a fault."""
+        return [r for r in map(summarize, self.ledgers) if r.step is not None or r.findings]
 
     def _patch_calls(self) -> None:
         # A global forward hook would come too late for the module's own first call.
@@ -60,21 +63,28 @@ class Scout:
                     set_frame_compiler(compiler)
             return plain(module, *args, **kwargs)
 
-        nn.Module.__call__ = call  # type: ignore[method-assign,assignment]
+        nn.Module.__call__ = call  # type: ignore[method-assign]
 
     def _patch_scaler(self) -> None:
         plain: Callable[..., Any] = torch.amp.GradScaler.scale
 
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-            if scaler is not self.scaler:
-                self.scaler = scaler
-                for watcher in self.watchers:
-                    watcher.scaler = scaler
-            return plain(scaler, outputs)
+            scaled = plain(scaler, outputs)
+            # Only a backward that starts from a scaled loss is scaled: others may run in between.
+            for loss in () if torch.compiler.is_dynamo_compiling() else find(scaled)[1]:
+                if loss.grad_fn is not None and scaler.is_enabled():
+                    loss.grad_fn.register_prehook(lambda _: self._scaled_by(scaler))
+            return scaled
 
         torch.amp.GradScaler.scale = scale  # type: ignore[method-assign,assignment]
 
-    def _stepping(self, optimizer: Optimizer, *_: Any) -> None:
+    def _scaled_by(self, scaler: torch.amp.GradScaler | None) -> None:
+        for watcher in self.watchers:
+            watcher.scaler = scaler
+        if scaler is not None:
+            after_backward(lambda: self._scaled_by(None))
+
+    def _stepped(self, optimizer: Optimizer) -> None:
         """Find a model that is only ever called inside a compiled function."""
         if id(optimizer) in self.known:
             return
@@ -100,7 +110,7 @@ class Scout:
         try:
             if any(isinstance(m, nn.DataParallel) and m.device_ids[1:] for m in root.modules()):
                 raise GradwireError("nn.DataParallel runs copies. Use DistributedDataParallel.")
-            watcher = watch(root, every=self.every, scaler=self.scaler)
+            watcher = watch(root, every=self.every)
         except GradwireError as error:
             say(f"not watching {type(unwrap(root)).__name__}: {error}")
             return

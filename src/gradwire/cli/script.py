@@ -5,8 +5,10 @@ tracebacks.
 """
 
 import builtins
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
@@ -31,3 +33,18 @@ def run(source: bytes, argv: list[str]) -> None:
         # The interpreter sets the exit status: 1, or death by SIGINT after Ctrl-C.
         sys.excepthook = lambda *_: None
         raise
+
+
+@contextlib.contextmanager
+def keeping_the_status() -> Iterator[None]:
+    """Let an exit handler import without losing the exit status of Ctrl-C.
+
+    CPython 3.11 remembers only whether the last source text that it ran was interrupted, and
+    `namedtuple` and `dataclass` run some.
+    """
+    try:
+        yield
+    finally:
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")

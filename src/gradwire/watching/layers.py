@@ -41,7 +41,8 @@ class Member:
         activation = type(module).__module__ == nn.ReLU.__module__
         self.layer = Layer(index, name, type(module).__name__, _unit_axis(module), activation)
         self.module = module
-        self._owners = [(n, m) for n, m in named_modules(module, name) if own_parameters(m)]
+        self._owners = [(n, m) for n, m in named_modules(module, name) if _owns(m)]
+        self.weighted = bool(self._owners)
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the parameters that are in place now, by their names in the model."""
@@ -73,9 +74,13 @@ def members(model: nn.Module, where: Where | None) -> list[Member]:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    if is_parametrized(module) or any(p is not None for p in own_parameters(module).values()):
+    if is_parametrized(module) or _owns(module):
         return True
     return _has_forward(module) and all(child is None for child in own_children(module).values())
+
+
+def _owns(module: nn.Module) -> bool:
+    return any(parameter is not None for parameter in own_parameters(module).values())
 
 
 def _has_forward(module: nn.Module) -> bool:

@@ -2,18 +2,19 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradwire.core.cover import Cover
 from gradwire.watching import measure
 from gradwire.watching.figures import ABSENT
-from gradwire.watching.layers import Layer
+from gradwire.watching.layers import Layer, Member
 from gradwire.watching.measure import COUNT, NON_FINITE, PEAK, SQUARES
-from gradwire.watching.step import Forwards, Side, Step
+from gradwire.watching.sightings import Forwards, Side
+from gradwire.watching.step import Step
 
 RECENT = 16
 """How many of the latest watched steps are kept whole, and count as "now" for findings."""
@@ -34,8 +35,10 @@ class Intent:
 
     ruled: set[int] = field(default_factory=set)
     """The layers at or beside a rule."""
-    held: set[str] = field(default_factory=set)
-    """The parameters with entries that were held or silenced."""
+    zeroed: dict[tuple[str, str | int], Cover] = field(default_factory=dict)
+    """The entries that were pruned, ablated or silenced, by parameter and cause."""
+    routed: set[str] = field(default_factory=set)
+    """The parameters that a router decided on."""
     frozen: set[str] = field(default_factory=set)
     """The parameters that were held whole."""
 
@@ -49,10 +52,17 @@ class Ledger:
         self.steps = self.watched = self.checked = self.updates = 0
         self.order = list(range(len(layers)))
         self.called: set[int] = set()
+        self.forwards = Forwards()
+        self.readers: dict[int, int | None] = {}
+        """For each layer, a next one with parameters that reads it. `None`: only the loss does."""
+        self.recomputed: set[int] = set()
+        """The layers inside a reentrant checkpoint, whose readers may be in another graph."""
         self.owners: set[int] = set()
         self.trainable: set[int] = set()
         self.missing: dict[str, int] = {}
         """For each trainable parameter, the watched steps since it last got a gradient."""
+        self.replaced: list[str] = []
+        """The parameters of watched modules that have since left the model."""
         self.intent = Intent()
         self.unscaled_half = False
         self.table: Tensor | None = None
@@ -69,8 +79,9 @@ class Ledger:
         """The steps that were non-finite, and the steps whose overflow a scaler handled."""
         self._stride = 1
 
-    def record(self, step: Step, forwards: Forwards, scale: Tensor | None) -> None:
-        """Add a watched step. `scale` is the factor that a `GradScaler` put on its loss."""
+    def record(self, step: Step) -> None:
+        """Add a watched step, without the factor that a `GradScaler` put on its loss."""
+        forwards, scale = self.forwards, step.scale
         table, origin = step.fold(len(self.layers), forwards)
         handled = torch.zeros((), dtype=torch.bool, device=table.device)
         if scale is not None:
@@ -91,10 +102,26 @@ class Ledger:
             cells = measure.sent([layer for layer, _ in pairs], table.device)
             self.waking = flags.new_zeros(len(self.layers)).index_add_(0, cells, flags)
         self.watched += 1
+        forwards.spent = True
 
-    def note_missing(self, expected: Iterable[str], arrived: set[str]) -> None:
-        """Count another watched step for each `expected` parameter that got no gradient."""
-        self.missing = {n: 0 if n in arrived else self.missing.get(n, 0) + 1 for n in expected}
+    def note_parameters(
+        self, model: nn.Module, members: list[Member], arrived: set[str] | None
+    ) -> None:
+        """Note which layers should learn, and count a step for each parameter that was missed."""
+        found = [(m.layer.index, name, p) for m in members for name, p in m.parameters()]
+        free = [(i, n, p) for i, n, p in found if p.requires_grad and n not in self.intent.frozen]
+        self.owners = {index for index, _, _ in found}
+        self.trainable = {index for index, _, _ in free}
+        if arrived is None:
+            return
+        missed = {name: parameter for _, name, parameter in free if name not in arrived}
+        present = {id(parameter) for parameter in model.parameters()} if missed else set()
+        self.replaced = [name for name, parameter in missed.items() if id(parameter) not in present]
+        self.missing = {
+            name: self.missing.get(name, 0) + 1 if name in missed else 0
+            for _, name, _ in free
+            if name not in self.replaced
+        }
         self.checked += 1
 
     def _note_fault(self, table: Tensor, origin: Tensor, handled: Tensor) -> None:

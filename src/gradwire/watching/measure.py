@@ -1,7 +1,7 @@
 """Reduce a tensor to a few numbers without waiting for its device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ SQUARES, PEAK, ZEROS, NON_FINITE, COUNT = range(5)
 Moments = Tensor | tuple[float, ...]
 """The five numbers above: a tensor on an accelerator, floats on the CPU."""
 
-_CHUNK = 1 << 16  # entries that stay in a core's cache between passes
+_CHUNK = 1 << 19  # entries that stay in the cache between passes, and sum accurately in float32
 _SAFE = (1e-14, 1e14)  # peaks whose squares neither vanish nor overflow in float32
 
 
@@ -54,24 +54,23 @@ def _widened(values: Tensor) -> Tensor:
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
-def _flat(values: Tensor) -> Tensor:
-    """Return the entries in the order of memory, which for a transposed tensor needs no copy."""
+def _chunks(values: Tensor) -> Iterable[Tensor]:
+    """Yield the entries in the order of memory, which for a transposed tensor needs no copy."""
     if not values.is_contiguous():
         values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-    return values.reshape(-1)
+    flat = values.reshape(-1)
+    return map(_widened, flat.split(_CHUNK) if flat.numel() > _CHUNK else (flat,))
 
 
 def _on_host(values: Tensor, count: int) -> tuple[float, ...] | None:
-    """The CPU has nothing to wait for, so it can skip passes. `None`: the values are extreme."""
+    """The CPU has nothing to wait for, so it checks afterwards. `None`: the values are extreme."""
     squares = peak = 0.0
-    flat, size = _flat(values), _CHUNK * torch.get_num_threads()
-    zeros = count - len(flat)
-    for chunk in flat.split(size) if len(flat) > size else (flat,):
-        sizes = _widened(chunk).abs()
-        low, high = torch.aminmax(sizes)
-        squares, peak = squares + sizes.dot(sizes).item(), max(peak, high.item())
-        if low.item() == 0:
-            zeros += len(sizes) - int(sizes.count_nonzero())
+    zeros = count
+    for chunk in _chunks(values):
+        low, high = torch.aminmax(chunk)
+        squares += chunk.dot(chunk).item()
+        peak = max(peak, -low.item(), high.item())
+        zeros -= int(chunk.bool().count_nonzero())  # several times faster than on floats
     if math.isfinite(squares) and (peak == 0 or _SAFE[0] < peak < _SAFE[1]):
         return (squares, peak, zeros, 0.0, count)
     return None
@@ -87,11 +86,12 @@ def live_units(grad: Tensor, axis: int, known: Moments) -> Tensor | None:
 
 
 def squares(tensor: Tensor) -> Tensor | float:
-    """Return the sum of the squares of a dense tensor's entries."""
-    if not tensor.is_cpu or tensor.is_complex():
-        return torch.linalg.vector_norm(tensor.abs().float()).to(wide(tensor.device)).square()
-    flat = _flat(_widened(tensor))
-    return float(flat.dot(flat))
+    """Return the sum of the squares of a tensor's entries."""
+    tensor, _ = stored(tensor)
+    if not tensor.is_cpu:
+        norm: Tensor = torch.linalg.vector_norm(_widened(tensor))
+        return norm.to(wide(tensor.device)).square()
+    return sum(chunk.dot(chunk).item() for chunk in _chunks(tensor))
 
 
 def total(tensor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Tap:
         self.layers: set[int] = set()
         self.names: set[str] = set()
         self.handle: Any = None
-        self.in_pieces = False
+        self.in_pieces = self.arrived = False
         self.start_step()
 
     def start_step(self) -> None:
@@ -68,6 +68,7 @@ class Tap:
 def _arrival(tap: Tap) -> Callable[[Tensor | None], None]:
     def arrived(grad: Tensor | None) -> None:
         if grad is not None:
+            tap.arrived = True
             tap.deliver(tap, grad)
 
     hook: Callable[[Tensor | None], None] = unserializable_hook(arrived)
@@ -104,6 +105,13 @@ class Taps:
         """Forget the pieces of the last gradients."""
         for tap in self.taps.values():
             tap.start_step()
+
+    def take_arrivals(self) -> set[str]:
+        """Return the names that any backward, watched or not, has reached since the last call."""
+        names = {name for tap in self.taps.values() if tap.arrived for name in tap.names}
+        for tap in self.taps.values():
+            tap.arrived = False
+        return names
 
     def sharded(self) -> bool:
         """Whether any parameter is split across ranks."""

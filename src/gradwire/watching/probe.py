@@ -17,7 +17,7 @@ from gradwire.edges.visit import Visit, each_once
 from gradwire.watching import traced
 from gradwire.watching.layers import Member
 from gradwire.watching.recorder import Recorder
-from gradwire.watching.step import Side
+from gradwire.watching.sightings import Side
 
 
 class Probe(Station):

@@ -1,18 +1,15 @@
 """What a watcher has seen, and the ways to show it."""
 
-import json
-import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.extras import MissingExtraError, require
+from gradwire.watching import saving
 from gradwire.watching.figures import SERIES, Finding, LayerReport
 from gradwire.watching.render import page, terminal
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,23 +77,16 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole report as dicts, lists, strings and numbers."""
-        return {
-            "version": FORMAT_VERSION,
-            "model": self.model,
-            "steps": self.steps,
-            "step": self.step,
-            "findings": [
-                {**asdict(finding), "layers": list(finding.layers), "message": finding.message}
-                for finding in self.findings
-            ],
-            "notes": list(self.notes),
-            "history_steps": list(self.history_steps),
-            "layers": {name: _layer_dict(layer) for name, layer in self.layers.items()},
-        }
+        return saving.to_dict(self)
 
     def to_json(self) -> str:
         """Return `to_dict()` as strict JSON, with `"NaN"` and `"Infinity"` as strings."""
-        return json.dumps(_strict(self.to_dict()), allow_nan=False)
+        return saving.to_json(self)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a report that was saved as JSON."""
+        return cls(**saving.read(Path(path)))
 
     def to_html(self) -> str:
         """Return a page with the findings, charts and table that needs no network."""
@@ -126,23 +116,3 @@ class Report:
             return page.fragment(self)
         except MissingExtraError:
             return None  # the notebook falls back on the text
-
-
-def _layer_dict(layer: LayerReport) -> dict[str, Any]:
-    sides = {side: getattr(layer, side) for side in ("grad_output", "grad_input", "param_grad")}
-    return {
-        "type": layer.type,
-        **{figure: getattr(layer, figure) for figure in (*SERIES, "dead_share")},
-        **{side: stats and asdict(stats) for side, stats in sides.items()},
-        "history": layer.history,
-    }
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_strict(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value

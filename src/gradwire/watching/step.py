@@ -1,67 +1,30 @@
 """What one backward pass has shown, and its reduction to one table."""
 
-from collections import deque
 from collections.abc import Collection, Hashable
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradwire.core.private.aliasing import version
-from gradwire.core.shards import local
 from gradwire.watching import measure
 from gradwire.watching.layers import Layer
 from gradwire.watching.measure import COUNT, NON_FINITE, PEAK, SQUARES, Moments
-
-_FORWARD_LIMIT = 20_000  # forwards that never get a backward must not fill the memory
-
-
-class Side(IntEnum):
-    """Where a tensor was seen. The first three index a step's table."""
-
-    GRAD_OUTPUT = 0
-    GRAD_INPUT = 1
-    PARAM_GRAD = 2
-    INPUT = 3
-    OUTPUT = 4
-
-
-Time = tuple[int, int]
-"""Sorts what was seen. The second number orders what one compiled graph may report in any order."""
-
-
-class Sighting(NamedTuple):
-    """One tensor, reduced: to its moments if it is a gradient, else to its sum."""
-
-    time: Time
-    layers: Collection[int]
-    side: Side
-    value: Any
-
-
-class Forwards:
-    """What the forwards since the last watched step have shown."""
-
-    def __init__(self) -> None:
-        self.starts: dict[int, Time] = {}
-        self.sums: deque[Sighting] = deque(maxlen=_FORWARD_LIMIT)
-        self.spent = False
+from gradwire.watching.sightings import Forwards, Side, Sighting, first_place, in_order
 
 
 class Step:
     """The gradients of one backward."""
 
-    def __init__(self, watched: bool) -> None:
-        self.watched = watched
+    def __init__(self, watched: bool, scale: Tensor | None = None) -> None:
+        self.watched, self.scale = watched, scale
         self.edges: list[Sighting] = []
         self.parameters: dict[Hashable, Sighting] = {}
         self.live: dict[int, Tensor | None] = {}
         self.rows: dict[int, int] = {}
         self.waking: list[tuple[Collection[int], Tensor]] = []
-        self.half = False
+        self.half = self.compiled = self.taught = False
         self.device = torch.device("cpu")
-        self.arrived: set[str] = set()
         self.visited: set[Any] = set()
         self._clock = 0
         self._graph: Any = None
@@ -84,20 +47,24 @@ class Step:
         self, layer: Layer, side: Side, grad: Tensor, graph: Any, position: int
     ) -> None:
         """Take a gradient from a compiled graph, where its edge is at `position` in the forward."""
+        self.compiled = True
         if graph is not self._graph:
             self._graph, self._clock = graph, self._clock + 1
         self._add(layer, side, grad, self._measure(grad), -position)
 
-    def see_parameter(
-        self, key: Hashable, layers: Collection[int], grad: Tensor, weight: Tensor | None
-    ) -> None:
-        """Take a parameter's gradient. With `weight`, note whether it is about to leave zero."""
-        moments = self._measure(grad)
+    def see_parameter(self, key: Hashable, layers: Collection[int], grad: Tensor) -> None:
+        """Take a parameter's gradient."""
         self._clock += 1
+        moments = self._measure(grad)
         self.parameters[key] = Sighting((self._clock, 0), layers, Side.PARAM_GRAD, moments)
+
+    def see_weight(self, key: Hashable, weight: Tensor, routed: bool) -> None:
+        """Note whether a weight is all zero, and has a gradient or waits for its route's turn."""
+        _, layers, _, moments = self.parameters[key]
         # FSDP may have freed the weight's memory by now.
-        if weight is not None and (values := local(weight)).untyped_storage().size():
-            self.waking.append((layers, (values.count_nonzero() == 0) & (moments[PEAK] != 0)))
+        if (values := measure.stored(weight)[0]).untyped_storage().size():
+            learns = routed or moments[PEAK] != 0
+            self.waking.append((layers, (values.count_nonzero() == 0) & learns))
 
     def _measure(self, grad: Tensor) -> Moments:
         if self.device.type == "cpu":
@@ -127,7 +94,7 @@ class Step:
 
         The second is meaningless unless some gradient is non-finite.
         """
-        seen = sorted([*self.edges, *self.parameters.values()], key=_time)
+        seen = in_order([*self.edges, *self.parameters.values()])
         values = measure.stacked([sighting.value for sighting in seen], self.device)
         pairs = [(at, 3 * layer + s.side) for at, s in enumerate(seen) for layer in s.layers]
         sources, cells = measure.sent(pairs, self.device).unbind(1)
@@ -135,23 +102,8 @@ class Step:
         table = values.new_zeros(3 * layers, COUNT + 1).index_add_(0, cells, spread)
         peaks = values.new_zeros(3 * layers).scatter_reduce_(0, cells, spread[:, PEAK], "amax")
         table[:, PEAK] = torch.where(table[:, SQUARES].isnan(), torch.nan, peaks)
-        origin = _place(seen, _first(values[:, NON_FINITE] > 0))
-        return table.view(layers, 3, -1), _forward_origin(forwards, origin)
-
-
-def _forward_origin(forwards: Forwards, otherwise: Tensor) -> Tensor:
-    """Find where the forward went wrong, if it did: the backward then only spreads that."""
-    seen = sorted(forwards.sums, key=_time)
-    if not seen:
-        return otherwise
-    sums = measure.stacked([sighting.value for sighting in seen], otherwise.device)
-    # Masks hold infinities on purpose, so one counts only if it leads to a NaN or to the end.
-    fatal = sums.isnan()
-    fatal[-1:] |= sums[-1:].isposinf()
-    positions = torch.arange(len(seen), device=sums.device)
-    healthy = sums.isfinite() & (positions < _first(fatal))
-    start = ((positions + 1) * healthy).amax(0, keepdim=True)
-    return torch.where(fatal.any(), _place(seen, start), otherwise)
+        origin = first_place(seen, values[:, NON_FINITE] > 0)
+        return table.view(layers, 3, -1), forwards.origin(origin, layers)
 
 
 def _edges_behind(node: Any) -> list[Any]:
@@ -160,17 +112,3 @@ def _edges_behind(node: Any) -> list[Any]:
     while hasattr(behind[-1], "tether"):
         behind.append(behind[-1].next_functions[0][0])
     return behind
-
-
-def _time(sighting: Sighting) -> Time:
-    return sighting.time
-
-
-def _first(flags: Tensor) -> Tensor:
-    return flags.to(torch.uint8).argmax(0, keepdim=True)
-
-
-def _place(seen: list[Sighting], position: Tensor) -> Tensor:
-    # Of the layers that hold one parameter, the last is the innermost.
-    places = measure.sent([(max(s.layers), int(s.side)) for s in seen], position.device)
-    return places.index_select(0, position)[0]

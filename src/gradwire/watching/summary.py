@@ -6,6 +6,7 @@ import torch
 
 from gradwire.watching.figures import ABSENT, GradientStats, LayerReport, counted
 from gradwire.watching.findings import Evidence, find
+from gradwire.watching.findings.non_finite import unfinished
 from gradwire.watching.ledger import Ledger
 from gradwire.watching.report import Report
 
@@ -14,7 +15,7 @@ def summarize(ledger: Ledger) -> Report:
     """Return the report of what the ledger holds now."""
     with ledger.lock, torch.device("cpu"):
         if ledger.table is None:
-            return Report(ledger.model, ledger.steps, None, {}, [], [], [])
+            return Report(ledger.model, ledger.steps, None, {}, unfinished(ledger), [], [])
         entries = dict(
             sorted({e.step: e.series for e in (*ledger.history, *ledger.recent)}.items())
         )
@@ -62,6 +63,11 @@ def _notes(ledger: Ledger) -> list[str]:
         notes.append(
             f"The GradScaler handled an overflow in {counted(overflows, 'watched step')}, "
             "as it does while it looks for its scale."
+        )
+    if ledger.replaced:
+        notes.append(
+            f"The module that held '{ledger.replaced[0]}' has left the model, and whatever took "
+            "its place is not watched. Call gw.watch after changing the model."
         )
     if ledger.unscaled_half:
         notes.append(

@@ -20,7 +20,7 @@ from gradwire.core.private.compiler import constant
 from gradwire.edges import copies
 from gradwire.edges.nests import Key
 from gradwire.edges.visit import Visit, each_once
-from gradwire.watching.step import Side
+from gradwire.watching.sightings import Side
 
 _probes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()

@@ -11,8 +11,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
-from gradwire.core.private.aliasing import unobserved
+from gradwire.core.private.aliasing import backward_id, unobserved
 from gradwire.core.private.optimizers import uncompiled
 from gradwire.core.shards import local
 from gradwire.watching import measure
@@ -29,43 +30,23 @@ class Updates:
         self.entry: Entry | None = None
         self.moves: dict[int, Any] = {}
         self.served: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.unhook_after: Callable[[], object] = lambda: None
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.stepping = 0
-        self.unhook_before = _hook(register_optimizer_step_pre_hook, self._before)
+        _live.add(self)
+        if _before not in _hooks:
+            _hooks[_before] = register_optimizer_step_pre_hook(uncompiled(_before))
 
     def remove(self) -> None:
-        """Remove the hooks."""
-        self.unhook_before()
-        self.unhook_after()
+        """Stop measuring, and remove the hooks if nothing else needs them."""
+        _live.discard(self)
         self.copies = []
+        while _hooks and not _live:
+            _hooks.popitem()[1].remove()
 
-    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            self._start(optimizer)
-            return None
-        # The backward is still to come, and the copies should not add to its peak of memory.
-        started = self._started_by(optimizer, closure)
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": started}
-        return (args[0], started, *args[2:]), kwargs
-
-    def _started_by(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
-        first = True
-
-        def started() -> Any:
-            nonlocal first
-            loss = closure()
-            if first:
-                first = False
-                self._start(optimizer)
-            return loss
-
-        return started
-
-    def _start(self, optimizer: Optimizer) -> None:
-        if not self.ledger.recent:
+    def start(self, optimizer: Optimizer) -> None:
+        """Copy the parameters that the optimizer is about to step, if that is due."""
+        # An optimizer that steps inside a backward comes before that backward's entry.
+        if not self.ledger.recent or backward_id() != -1:
             return
         if self.ledger.recent[-1] is not self.entry:
             self.entry, self.moves = self.ledger.recent[-1], {}
@@ -81,10 +62,12 @@ class Updates:
             self.copies = [(p, local(p).clone()) for p in mine.values() if p.grad is not None]
         self.stepping = id(optimizer)
         # Registered anew, so that it runs after the hooks that put held entries back.
-        self.unhook_after()
-        self.unhook_after = _hook(register_optimizer_step_post_hook, self._after)
+        if _after in _hooks:
+            _hooks[_after].remove()
+        _hooks[_after] = register_optimizer_step_post_hook(uncompiled(_after))
 
-    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+    def finish(self, optimizer: Optimizer) -> None:
+        """Write down how far the copied parameters have moved."""
         if self.copies and id(optimizer) == self.stepping:
             with unobserved():
                 self._finish(self.copies)
@@ -94,7 +77,8 @@ class Updates:
             parameter, old = copies.pop()
             size = measure.squares(old)
             self.moves[id(parameter)] = (measure.squares(old.sub_(local(parameter))), size)
-        cells, values = [], []
+        cells: list[int] = []
+        values: list[Tensor | float] = []
         for member in self.members:
             mine = {id(p): p for _, p in member.parameters()}
             if mine.keys() & self.moves.keys():
@@ -110,8 +94,34 @@ class Updates:
             self.ledger.updates += 1
 
 
-def _hook(register: Callable[[Any], Any], method: Any) -> Callable[[], object]:
-    """Register a global hook that keeps no model alive, and return what undoes that."""
-    weak = weakref.WeakMethod(method)
-    handle = register(uncompiled(lambda *call: None if (alive := weak()) is None else alive(*call)))
-    return weakref.finalize(method.__self__, handle.remove)
+# One pair of hooks serves all watchers. A hook for each would have to go when its model is
+# collected, which may happen while an optimizer iterates over the hooks.
+_live: weakref.WeakSet[Updates] = weakref.WeakSet()
+_hooks: dict[Callable[..., Any], RemovableHandle] = {}
+
+
+def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    waiting = list(_live)
+
+    def start() -> None:
+        while waiting:
+            waiting.pop().start(optimizer)
+
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not waiting or not callable(closure):
+        return start()
+
+    # The backward is still to come, and the copies should not add to its peak of memory.
+    def started() -> Any:
+        loss = closure()
+        start()
+        return loss
+
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": started}
+    return (args[0], started, *args[2:]), kwargs
+
+
+def _after(optimizer: Optimizer, *_: Any) -> None:
+    for updates in list(_live):
+        updates.finish(optimizer)

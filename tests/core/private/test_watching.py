@@ -39,7 +39,9 @@ def test_the_end_is_that_of_the_outermost_backward(depth):
             return checkpoint(body, x * 2, depth - 1, use_reentrant=True)
         y = x * 2
         if y.requires_grad:
-            y.register_hook(lambda _: waits.append(BackwardEnd.schedule(lambda: events.append("end"))))
+            y.register_hook(
+                lambda _: waits.append(BackwardEnd.schedule(lambda: events.append("end")))
+            )
         return y
 
     loss = body(x, depth).sum()

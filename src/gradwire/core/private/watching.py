@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradwire.core.private.aliasing import after_backward, running_node
 
-undispatched: Any = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+undispatched: Any = torch._C._DisableTorchDispatch
 """A context in which no `TorchDispatchMode`, such as a selective checkpoint's, sees ops."""
 
 

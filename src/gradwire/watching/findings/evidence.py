@@ -1,5 +1,6 @@
 """The figures that findings are drawn from."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -7,7 +8,7 @@ from torch import Tensor
 from gradwire.watching.figures import LayerReport, counted, label
 from gradwire.watching.layers import Layer
 from gradwire.watching.ledger import RECENT, Ledger
-from gradwire.watching.step import Side
+from gradwire.watching.sightings import Side
 
 
 class Evidence:
@@ -28,8 +29,13 @@ class Evidence:
         outer = {name for layer in called for name in enclosing(layer.name)}
         self.chain = [layer for layer in called if layer.name not in outer]
         """The innermost layers that ran, in order: what the gradient passes one after another."""
-        self.holding = {name for held in ledger.intent.held for name in enclosing(held)}
-        """The modules that contain a held or silenced parameter."""
+        self.zeroed: dict[str, float] = {}
+        """By module, the largest share of one of its parameters that the user set to zero."""
+        shares: dict[str, float] = {}
+        for (name, _), cover in ledger.intent.zeroed.items():
+            shares[name] = shares.get(name, 0) + cover.count() / max(1, math.prod(cover.shape))
+        for name, share in shares.items():
+            self.zeroed.update({m: max(share, self.zeroed.get(m, 0)) for m in enclosing(name)})
         self.weighted = ledger.owners
 
     def learns(self, layer: Layer) -> bool:
@@ -45,10 +51,18 @@ class Evidence:
                 break
         return found
 
-    def deliberate(self, layers: Sequence[Layer]) -> bool:
-        """Whether the user has a rule or a hold at any of these layers."""
-        ruled = self.ledger.intent.ruled
-        return any(layer.index in ruled or layer.name in self.holding for layer in layers)
+    def is_head(self, layer: Layer) -> bool:
+        """Whether the graph shows that the layer's output reaches no other layer's parameters."""
+        ledger = self.ledger
+        return ledger.readers.get(layer.index, 0) is None and layer.index not in ledger.recomputed
+
+    def deliberate(self, layers: Sequence[Layer]) -> float:
+        """Return the share of the gradient that the user may have stopped at these layers."""
+        if any(layer.index in self.ledger.intent.ruled for layer in layers):
+            return 1
+        reader = self.ledger.readers.get(layers[0].index)
+        beside = {*layers, *([] if reader is None else [self.ledger.layers[reader]])}
+        return sum(self.zeroed.get(layer.name, 0) for layer in beside)
 
     def largest(self, side: Side) -> list[float]:
         """Return each layer's largest norm in the recent steps, of which there must be one."""

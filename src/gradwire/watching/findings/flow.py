@@ -6,7 +6,7 @@ import math
 from gradwire.watching.figures import Finding, counted
 from gradwire.watching.findings.evidence import Evidence, named, names
 from gradwire.watching.layers import Layer
-from gradwire.watching.step import Side
+from gradwire.watching.sightings import Side
 
 VANISHED = 1e-5
 """The share of the later layers' gradient under which the earlier ones' has vanished."""
@@ -133,4 +133,4 @@ def _abrupt(evidence: Evidence, chain: list[Layer], norms: list[float], sign: in
 def _meant(evidence: Evidence, chain: list[Layer], culprit: Layer) -> bool:
     at = chain.index(culprit)
     beside = chain[max(at - 1, 0) : at + 2]
-    return culprit.index in evidence.waking or evidence.deliberate(beside)
+    return culprit.index in evidence.waking or evidence.deliberate(beside) > 1 / 2

@@ -2,7 +2,8 @@
 
 from gradwire.watching.figures import Finding, counted
 from gradwire.watching.findings.evidence import Evidence, named, names
-from gradwire.watching.step import Side
+from gradwire.watching.ledger import Ledger
+from gradwire.watching.sightings import Side
 
 _SUSPECTS = "a log, square root, power, norm or division at 0"
 _CAUSES = {
@@ -30,12 +31,21 @@ _CAUSES = {
 }
 
 
+def unfinished(ledger: Ledger) -> list[Finding]:
+    """Report a last forward that ended in NaN: many scripts stop there, before the backward."""
+    if (place := ledger.forwards.unfinished()) is None:
+        return []
+    origin, (cause, advice) = ledger.layers[place[0]], _CAUSES[place[1]]
+    text = f"{cause.format(named(origin))}, at step {ledger.steps:,}. No backward has followed."
+    return [Finding("non_finite", origin.name, text, advice, (origin.name,))]
+
+
 def find(evidence: Evidence) -> list[Finding]:
     """Report the first watched step with a non-finite gradient that no scaler handled."""
     ledger = evidence.ledger
     step, index, side, *counts = ledger.fault.tolist()
     if step < 0:
-        return []
+        return unfinished(ledger)
     origin = ledger.layers[index]
     others = [layer for layer in evidence.layers if counts[layer.index] and layer is not origin]
     cause, advice = _CAUSES[Side(side)]

@@ -6,7 +6,7 @@ from gradwire.watching.figures import Finding, counted
 from gradwire.watching.findings.evidence import Evidence, enclosing, named, names
 from gradwire.watching.layers import Layer
 from gradwire.watching.ledger import RECENT
-from gradwire.watching.step import Side
+from gradwire.watching.sightings import Side
 
 DEAD = 0.7
 """The share of dead units that is a finding. A deep ReLU net starts with up to half of them."""
@@ -38,25 +38,27 @@ def zeros(evidence: Evidence) -> list[Finding]:
         if silent:  # the last of the run cuts the others off
             findings += _all_zero(evidence, run[-1][0], [layer for _, layer in run])
         else:
-            # A loss may well read only some of the last layer's units.
-            inner = [position for position, _ in run if position != weighted[-1][0]]
+            # A loss may well read only some of a last layer's units.
+            inner = [at for at, _ in run if at != weighted[-1][0]]
+            inner = [at for at in inner if not evidence.is_head(evidence.chain[at])]
             findings += [finding for at in inner for finding in _mostly_dead(evidence, at)]
     return findings
 
 
-def _is_dead(evidence: Evidence, layer: Layer) -> bool:
-    share = evidence.figures[layer.name].dead_share or 0
-    return share >= DEAD and sum(evidence.ledger.rows[layer.index]) >= ROWS
+def _is_meant(evidence: Evidence, position: int, share: float) -> bool:
+    """Whether rules, holds, routes or a zero start account for this share of silent units."""
+    layers = [evidence.chain[position], *evidence.onward(position)]
+    return share - evidence.deliberate(layers) < DEAD or _is_waking(evidence, position)
 
 
 def _mostly_dead(evidence: Evidence, position: int) -> list[Finding]:
     layer, onward = evidence.chain[position], evidence.onward(position)
-    if not _is_dead(evidence, layer) or not evidence.learns(layer):
+    share = evidence.figures[layer.name].dead_share or 0
+    if share < DEAD or sum(evidence.ledger.rows[layer.index]) < ROWS or not evidence.learns(layer):
         return []
-    share = evidence.figures[layer.name].dead_share
     # A norm passes its own dead units on to the layer before it.
     shared = "Norm" in onward[0].type and evidence.figures[onward[0].name].dead_share == share
-    if shared or evidence.deliberate([layer, *onward]) or _is_waking(evidence, position):
+    if shared or _is_meant(evidence, position, share):
         return []
     text = f"{share:.0%} of the units of {named(layer)} got no gradient in {evidence.span()}."
     return [Finding("dead_units", layer.name, text + _behind(onward), _REVIVE, (layer.name,))]
@@ -65,7 +67,7 @@ def _mostly_dead(evidence: Evidence, position: int) -> list[Finding]:
 def _all_zero(evidence: Evidence, position: int, run: list[Layer]) -> list[Finding]:
     layer, onward = run[-1], evidence.onward(position)
     victims = [other for other in run if evidence.learns(other)]
-    if not victims or evidence.deliberate([layer, *onward]) or _is_waking(evidence, position):
+    if not victims or _is_meant(evidence, position, 1):
         return []
     cut_off = ""
     if others := len(run) - 1:
@@ -79,8 +81,8 @@ def _all_zero(evidence: Evidence, position: int, run: list[Layer]) -> list[Findi
         text += _behind(onward) + cut_off
         return [Finding("dead_units", layer.name, text, _REVIVE, names(victims))]
     text = f"The gradient that reached {named(layer)} was exactly zero in {evidence.span()}."
-    advice = "Look after it for all-zero weights, a factor of 0, or a flat op such as round, "
-    advice += "sign or clamp."
+    advice = "Look after it for all-zero weights, a factor of 0, a flat op such as round, sign "
+    advice += "or clamp, or a loss that is at its floor."
     return [Finding("no_gradient", layer.name, text + cut_off, advice, names(victims))]
 
 
@@ -92,12 +94,15 @@ def _behind(onward: list[Layer]) -> str:
 def _is_waking(evidence: Evidence, position: int) -> bool:
     """Whether a weight that starts at zero, as LoRA's does, may still be in the way."""
     ledger = evidence.ledger
+    waking = evidence.waking
     if ledger.updates >= WAKING_UPDATES or ledger.steps >= WAKING_STEPS:
-        return False
+        # A routed one may not have had its turn yet.
+        routed = {module for name in ledger.intent.routed for module in enclosing(name)}
+        waking = {index for index in waking if ledger.layers[index].name in routed}
     name = evidence.chain[position].name
     later = {layer.index for layer in evidence.chain[position + 1 :]}
     around = [layer for layer in evidence.layers if layer.holds(name) and layer.name != name]
-    return bool(evidence.waking & {*later, *(layer.index for layer in around)})
+    return bool(waking & {*later, *(layer.index for layer in around)})
 
 
 def absent(evidence: Evidence) -> list[Finding]:

@@ -1,6 +1,7 @@
 """A report in a terminal. The findings come last, where a long table leaves them in view."""
 
 import textwrap
+from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
 from gradwire.core.extras import require
@@ -16,24 +17,30 @@ _WRAP = 88
 
 def plain(report: "Report") -> str:
     """Return the report as text, with the standard library alone."""
-    if report.step is None:
+    if report.step is None and not report.findings:
         return heading(report)
-    marked = [(list(BRIEF), ""), *((row.brief(), row.kinds) for row in rows(report))]
-    widths = [max(len(cells[i]) for cells, _ in marked) for i in range(len(BRIEF))]
-    lines = [heading(report), ""]
-    for cells, kinds in marked:
-        padded = [
-            cell.ljust(width) if i < _WORDS else cell.rjust(width)
-            for i, (cell, width) in enumerate(zip(cells, widths, strict=True))
-        ]
-        lines.append("  ".join(padded) + (f"  <- {kinds}" if kinds else ""))
-    lines += ["", verdict(report) + (":" if report.findings else ".")]
+    lines = [heading(report), "", *_columns(report)]
+    lines.append(verdict(report) + (":" if report.findings else "."))
     for finding in report.findings:
         lines.append(f"{finding.kind} at {label(finding.where)}")
         lines += _wrapped(finding.message, "  ")
     for note in report.notes:
         lines += _wrapped(f"Note: {note}", "")
     return "\n".join(lines)
+
+
+def _columns(report: "Report") -> Iterator[str]:
+    if not report.layers:
+        return
+    marked = [(list(BRIEF), ""), *((row.brief(), row.kinds) for row in rows(report))]
+    widths = [max(len(cells[i]) for cells, _ in marked) for i in range(len(BRIEF))]
+    for cells, kinds in marked:
+        padded = [
+            cell.ljust(width) if i < _WORDS else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        ]
+        yield "  ".join(padded) + (f"  <- {kinds}" if kinds else "")
+    yield ""
 
 
 def _wrapped(text: str, indent: str) -> list[str]:
@@ -47,7 +54,7 @@ def styled(report: "Report") -> Any:
     # Every string goes in as `Text`, or Rich would read a name such as `[red]` as markup.
     text = require("rich.text", "watch").Text
     if report.step is None:
-        return text(heading(report))
+        return text(plain(report))
     box = require("rich.box", "watch").SIMPLE_HEAD
     table = require("rich.table", "watch").Table(box=box, pad_edge=False, collapse_padding=True)
     for i, title in enumerate(BRIEF):
