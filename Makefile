@@ -1,22 +1,35 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Byte-compiling every module is most of an install, so Python caches just those that it uses.
+INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench docs
+TORCHES := 2.9.1 2.13.0
+# The CPU build of 2.13.0 cannot load torchvision, so those tests skip there.
+WITH_2.9.1 := torchvision==0.24.1 timm
+
+.PHONY: demo test test-torch $(TORCHES:%=test-torch-%) lint bench docs api
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp per extra, so that the demo does not wait for the test tools.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python $(INSTALL) --editable ".[$*]" $(PINS)
 	touch $@
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/route_then_remove.py
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2
+EXTRA ?= dev
+test: $(VENV)/.$(EXTRA)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ONLY)
+
+test-torch: $(TORCHES:%=test-torch-%)
+
+$(TORCHES:%=test-torch-%): test-torch-%:
+	$(MAKE) test VENV=.venv-torch-$* EXTRA=test PINS="torch==$* $(WITH_$*)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,3 +42,7 @@ bench: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
+
+# Accept a change of the public names or signatures. Read the diff before committing it.
+api: $(VENV)/.dev
+	$(BIN)/python -m tests.test_api

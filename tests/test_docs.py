@@ -1,24 +1,47 @@
-"""Every Python block of the README and the manual runs, in order, in one namespace a page."""
+"""Every Python block of the README, the manual and the docstrings runs.
 
+The blocks of one page run in order, in one namespace.
+"""
+
+import ast
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-    if BLOCK.search(page.read_text(encoding="utf-8"))
-]
+BLOCK = re.compile(r"^ *```(?:python|py)\b[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page_runs(page, tmp_path, monkeypatch):
+def texts():
+    """Yield each page and docstring, with its path and the number of lines above it."""
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]:
+        yield page, 0, page.read_text("utf-8"), page.relative_to(ROOT).as_posix()
+    for module in sorted((ROOT / "src").rglob("*.py")):
+        source = module.read_text("utf-8")
+        for node in ast.walk(ast.parse(source)) if "```" in source or ">>>" in source else ():
+            if isinstance(node, DOCUMENTED) and (text := ast.get_docstring(node, clean=False)):
+                name = f"{module.stem}.{getattr(node, 'name', '__doc__')}"
+                yield module, node.body[0].lineno - 1, text, name
+
+
+TEXTS = list(texts())
+
+
+@pytest.mark.parametrize(
+    ("path", "above", "text"),
+    [pytest.param(*found, id=name) for *found, name in TEXTS if BLOCK.search(found[2])],
+)
+def test_examples_run(path, above, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    namespace = {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
-        padding = "\n" * text.count("\n", 0, block.start(1))  # keeps the page's line numbers
-        exec(compile(padding + block[1], str(page), "exec"), namespace)
+        padding = "\n" * (above + text.count("\n", 0, block.start(1)))  # keeps the line numbers
+        exec(compile(padding + textwrap.dedent(block[1]), str(path), "exec"), namespace)
     assert "gw" in namespace
+
+
+def test_no_example_is_written_in_a_form_that_does_not_run():
+    assert [name for *_, text, name in TEXTS if re.search(r"^ *>>> ", text, re.MULTILINE)] == []
