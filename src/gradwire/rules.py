@@ -1,4 +1,7 @@
-"""Ready-made gradient rules. Any function `grad -> grad` is a rule too."""
+"""Ready-made gradient rules. Any function `grad -> grad` is a rule too.
+
+A setting may be a tensor that you refill in place: each forward uses the values that it had then.
+"""
 
 import math
 from typing import Any
@@ -7,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import RuleError
-from gradwire.core.private.aliasing import transforming, version
+from gradwire.core.private.aliasing import transforming
+from gradwire.core.private.tracing import keep_in_forward, snapshot
 
 __all__ = ["block", "clamp", "clip_norm", "mask", "nan_to_num", "noise", "reverse", "scale"]
 
@@ -20,13 +24,19 @@ class BuiltinRule:
 
     def __init__(self, name: str, *settings: Any) -> None:
         self.name, self.settings = name, settings
+        self.has_tensors = any(isinstance(setting, Tensor) for setting in settings)
+        """Whether a setting is a tensor, which the user may refill between forwards."""
 
     def __call__(self, grad: Tensor) -> Tensor:
         raise NotImplementedError
 
     def bound(self) -> "BuiltinRule":
         """Return the rule as a forward that runs now should remember it."""
-        return self
+        if not self.has_tensors:
+            return self
+        settings = [snapshot(s) if isinstance(s, Tensor) else s for s in self.settings]
+        keep_in_forward(self, settings)
+        return type(self)(self.name, *settings)
 
     def __repr__(self) -> str:
         shown = (f"<{tuple(s.shape)}>" if isinstance(s, Tensor) else repr(s) for s in self.settings)
@@ -34,25 +44,11 @@ class BuiltinRule:
 
 
 class _WithOperand(BuiltinRule):
-    """A rule of one number or tensor. The user may refill a tensor between forwards."""
-
-    _snapshot: tuple[int, BuiltinRule] | None = None
-
-    def bound(self) -> BuiltinRule:
-        operand = self.settings[0]
-        if not isinstance(operand, Tensor):
-            return self
-        if torch.compiler.is_dynamo_compiling() or transforming() or operand.is_inference():
-            return type(self)(self.name, operand.detach().clone())
-        snapshot = self._snapshot
-        if snapshot is None or snapshot[0] != version(operand):
-            snapshot = version(operand), type(self)(self.name, operand.detach().clone())
-            self._snapshot = snapshot
-        return snapshot[1]
+    """A rule of one number, or of one tensor that broadcasts to the gradient."""
 
     def operand_for(self, grad: Tensor) -> Any:
         operand = self.settings[0]
-        if not isinstance(operand, Tensor):
+        if not self.has_tensors:
             return operand
         sizes = zip(operand.shape[::-1], grad.shape[::-1], strict=False)
         if operand.ndim > grad.ndim or any(ours != 1 and ours != its for ours, its in sizes):
@@ -65,15 +61,21 @@ class _WithOperand(BuiltinRule):
 
 
 class _Scale(_WithOperand):
+    sign = 1
+    _single: Tensor | None = None
+
     def __call__(self, grad: Tensor) -> Tensor:
-        scaled: Tensor = grad * self.operand_for(grad)
-        return scaled
+        if self.has_tensors or grad.dtype is not torch.float32 or not _is_plain_eager(grad):
+            factor = self.operand_for(grad)
+            return torch.mul(grad, factor if self.sign == 1 else -factor)
+        if self._single is None:  # converting a number costs more than a small product
+            factor = self.sign * self.settings[0]
+            self._single = torch.tensor(factor, dtype=torch.float32, device="cpu")
+        return grad.mul(self._single)
 
 
-class _Reverse(_WithOperand):
-    def __call__(self, grad: Tensor) -> Tensor:
-        reversed_: Tensor = grad * -self.operand_for(grad)
-        return reversed_
+class _Reverse(_Scale):
+    sign = -1
 
 
 class _Mask(_WithOperand):
@@ -91,7 +93,12 @@ class _Clamp(BuiltinRule):
     depends_on_scale = True
 
     def __call__(self, grad: Tensor) -> Tensor:
-        return grad.clamp(*self.settings)
+        low, high = self.settings
+        if not self.has_tensors:
+            return grad.clamp(low, high)
+        return grad.clamp(
+            *(None if b is None else torch.as_tensor(b).to(grad) for b in (low, high))
+        )
 
 
 class _ClipNorm(BuiltinRule):
@@ -128,6 +135,10 @@ class _NanToNum(BuiltinRule):
         return torch.nan_to_num(grad, *self.settings)
 
 
+def _is_plain_eager(grad: Tensor) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and type(grad) is Tensor and not transforming()
+
+
 def _number(rule: str, what: str, value: Any) -> Any:
     if isinstance(value, Tensor) or torch.compiler.is_dynamo_compiling():
         return value
@@ -151,7 +162,7 @@ def block() -> BuiltinRule:
     return _Block("block")
 
 
-def clamp(min: float | None = None, max: float | None = None) -> BuiltinRule:
+def clamp(min: float | Tensor | None = None, max: float | Tensor | None = None) -> BuiltinRule:
     """Limit each entry to `[min, max]`. Either bound may be left out."""
     low, high = (None if b is None else _number("clamp", "a bound", b) for b in (min, max))
     if low is None and high is None:
@@ -180,8 +191,7 @@ def mask(keep: Any) -> BuiltinRule:
     """Keep the gradient where `keep` is true, and make it zero elsewhere, even where it is NaN.
 
     Args:
-        keep: Bools, or zeros and ones, that broadcast to the gradient. If it is a tensor that you
-            refill in place, each forward uses the values that it had then.
+        keep: Bools, or zeros and ones, that broadcast to the gradient.
     """
     try:
         keep = keep if isinstance(keep, Tensor) else torch.as_tensor(keep)

@@ -1,6 +1,8 @@
 import torch
 from torch import nn
 
+SIDES = ["inputs", "outputs", "params", "outputs_for_params"]
+
 
 class Fn(nn.Module):
     """A module around a function, whose first argument is the module if it has members."""

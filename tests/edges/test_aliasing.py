@@ -1,16 +1,12 @@
 """The model cannot tell that its edges are ruled."""
 
-import copy
-
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 import gradwire as gw
-from tests.edges.helpers import Fn, grads, hooked, leaf, same
+from tests.edges.helpers import Fn, leaf, line, same
 
 
 def ignores_the_result(f, h):
@@ -212,100 +208,34 @@ def test_one_tensor_returned_twice_stays_one():
     assert first is second
 
 
-# A random program is a tree. `Random(program, rules)` is it written out of place, with tensor
-# hooks on copies for edges; `Random(program)` works in place, and gets the rules from gradwire.
+def test_attributes_and_parameter_checks_survive_an_edge():
+    def forward(m, x):
+        return x * x.gain * m.w * m.w.gain if isinstance(m.w, nn.Parameter) else x
 
-RULES = {
-    "scale": (gw.rules.scale(1.5), lambda g: g * 1.5),
-    "clamp": (gw.rules.clamp(-0.3, 0.3), lambda g: g.clamp(-0.3, 0.3)),
-    "edit": (lambda g: g.tanh_(), torch.tanh),
-}
-LEAVES = ["linear", "shared", "relu", "double", "identity", "reshape", "slice"]
-rules = st.dictionaries(
-    st.sampled_from(["inputs", "outputs", "params"]), st.sampled_from(list(RULES))
-)
-programs = st.recursive(
-    st.tuples(st.sampled_from(LEAVES), rules, st.just([])),
-    lambda inner: st.tuples(
-        st.sampled_from(["chain", "skip", "twice", "nested", "then relu"]),
-        rules,
-        st.lists(inner, min_size=1, max_size=3),
-    ),
-    max_leaves=8,
-)
+    model, x = Fn(forward, w=nn.Parameter(torch.ones(1))), leaf(1)
+    x.gain, model.w.gain = 2, 3
+    with gw.rewrite(model, inputs=same, params=gw.rules.scale(5)):
+        model(x).backward()
+    assert (x.grad, model.w.grad) == (6, 30)
 
 
-class Random(nn.Module):
-    def __init__(self, program, shared, reference):
-        super().__init__()
-        self.kind, self.rules, children = program
-        self.reference = reference
-        self.parts = nn.ModuleList(Random(child, shared, reference) for child in children)
-        if self.kind in ("linear", "shared"):
-            self.weight = shared if self.kind == "shared" else nn.Parameter(torch.randn(4, 4) / 2)
-        if not list(self.parameters()):
-            self.rules = {side: rule for side, rule in self.rules.items() if side != "params"}
+def test_a_tensor_subclass_keeps_its_type_and_takes_in_place_ops():
+    class Image(torch.Tensor):
+        pass
 
-    def edge(self, side, tensor):
-        active = self.reference and side in self.rules
-        return hooked(tensor, RULES[self.rules[side]][1]) if active else tensor
-
-    def forward(self, box, weights):
-        x = self.edge("inputs", box["x"][0] if self.kind == "nested" else box)
-        if self.reference:
-            weights = {key: self.edge("params", w) for key, w in weights.items()}
-        y = self.edge("outputs", self.compute(x, weights))
-        return (None, {"y": y}) if self.kind == "nested" else y
-
-    def call(self, x, weights):
-        if self.kind == "nested":
-            return self({"x": [x]}, weights=weights)[1]["y"]
-        return self(x, weights)
-
-    def compute(self, x, weights):
-        in_place = not self.reference
-        if self.kind in ("linear", "shared"):
-            weight = weights[id(self.weight)] if self.reference else self.weight
-            return nn.functional.linear(x * 1, weight, torch.ones(4))
-        if self.kind == "relu":
-            return x.clamp_(min=0.1) if in_place else x.clamp(min=0.1)
-        if self.kind == "double":
-            return x.mul_(2) if in_place else x * 2
-        if not self.parts:
-            return {"identity": x, "reshape": x.view(-1).view(x.shape), "slice": x[:]}[self.kind]
-        y = x * 1 if self.kind == "skip" else x
-        for part in list(self.parts) * (2 if self.kind == "twice" else 1):
-            y = part.call(y, weights)
-        if self.kind == "skip":
-            return y.add_(x) if in_place else y + x
-        if self.kind == "then relu":
-            return y.clamp_(min=0.1) if in_place else y.clamp(min=0.1)
-        return y
+    model, x = nn.Sequential(line(2), nn.Identity(), nn.ReLU(inplace=True)), leaf(1)
+    with gw.rewrite(model, "*", inputs=gw.rules.scale(3), outputs=same):
+        output = model(x.as_subclass(Image))
+    output.backward()
+    assert type(output) is Image and x.grad == 54
 
 
-@settings(max_examples=3 * settings().max_examples)
-@given(programs, st.booleans())
-def test_random_models_equal_their_out_of_place_twins(program, captured):
-    torch.manual_seed(0)
-    model = Random(program, nn.Parameter(torch.randn(4, 4) / 2), reference=False).double()
-    twin = copy.deepcopy(model)
-    for module in twin.modules():
-        module.reference = True
-    x, direction = torch.randn(2, 2, 3, 4, dtype=torch.float64)
-    x.requires_grad_()
-    torch.set_default_dtype(torch.float64)
-    try:
-        want = twin.call(x * 1, {id(p): p for p in twin.parameters()})
-        want.backward(direction)
-        want_x, x.grad = x.grad, None
-        for module in model.modules():
-            if getattr(module, "rules", None):
-                gw.rewrite(module, **{side: RULES[r][0] for side, r in module.rules.items()})
-        if captured:
-            gw.capture(model, Random)
-        output = model.call(x * 1, {})
-        output.backward(direction)
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert torch.equal(output, want)
-    assert_close((x.grad, grads(model)), (want_x, grads(twin)))
+@pytest.mark.parametrize("op", [lambda x: x.unsqueeze_(0), lambda x: x.t_()])
+def test_an_in_place_change_of_shape_reaches_the_caller(op):
+    model, x = Fn(lambda h: op(h) * 1), torch.randn(2, 2, requires_grad=True)
+    direction, h = op(torch.randn(2, 2)), x * 1
+    (want,) = torch.autograd.grad(op(x * 1), x, direction)
+    with gw.rewrite(model, inputs=gw.rules.scale(3)):
+        model(h)
+    h.backward(direction)
+    assert_close((h, x.grad), (op(x.detach().clone()), 3 * want))

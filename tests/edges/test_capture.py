@@ -96,8 +96,7 @@ def test_output_is_on_the_path_and_gradients_are_the_latest():
 
 
 def test_backward_from_a_captured_output_runs_the_rules_f3():
-    from torchvision.models import resnet34
-
+    resnet34 = pytest.importorskip("torchvision.models").resnet34
     model, x = resnet34().eval(), torch.randn(1, 3, 32, 32, requires_grad=True)
     keep, g = torch.rand(1, 64, 8, 8) > 0.5, torch.randn(1, 64, 8, 8)
     twin = copy.deepcopy(model)
@@ -145,6 +144,13 @@ def test_says_why_there_is_no_record_e8():
         seen["out_proj"]
     with pytest.raises(gw.SelectionError, match="Nearest: 'out_proj'"):
         seen["out_prj"]
+
+
+def test_a_gradient_sent_back_through_a_returned_input_is_of_the_same_backward():
+    model = nn.Sequential(Fn(lambda x: x.clamp_(min=0)), nn.Identity())
+    with gw.capture(model, "**") as seen:
+        model(leaf(1, -1) * 1).mul_(3).sum().backward()
+    assert (seen[""].grad_output.tolist(), seen[""].grad_input.tolist()) == ([3, 3], [3, 0])
 
 
 def test_a_call_that_raises_leaves_no_record():

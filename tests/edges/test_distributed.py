@@ -1,8 +1,10 @@
 """Rules and captures under DDP and FSDP2, on two gloo processes."""
 
 import copy
+import itertools
 import os
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
@@ -10,8 +12,8 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import gradwire as gw
-from tests.edges.helpers import grads
-from tests.edges.test_stacks import SIDES, Net, block_edges, clamped, fields
+from tests.edges.helpers import SIDES, grads
+from tests.edges.net import Net, block_edges, clamped, fields
 
 
 def wrap(stack, model):
@@ -30,25 +32,35 @@ def whole(model):
     return {n: g.full_tensor() if hasattr(g, "full_tensor") else g for n, g in grads(model).items()}
 
 
-def check(rank, stack, where, side, reentrant, attach_first):
+def check(rank, stack, where, side, reentrant=None, attach_first=False, compiled=False):
     torch.manual_seed(0)
     model, xs = Net(reentrant), torch.randn(2, 2, 5, 3)  # rank, accumulation step
-    twin = copy.deepcopy(model)
+    twin, rule = copy.deepcopy(model), clamped(0.05)
     # A rule acts on each rank's own gradient, before the mean over ranks.
-    want = {}
     for x in xs.flatten(0, 1):
-        twin.by_hand(x, side, clamped(0.05)).square().sum().backward()
-        want = {name: want.get(name, 0) + grad / 2 for name, grad in grads(twin).items()}
+        (twin.by_hand(x, side, rule).square().sum()).backward()
+    want = {name: grad / 2 for name, grad in grads(twin).items()}
 
     wrapped = model if attach_first else wrap(stack, model)
     gw.rewrite(wrapped, where, **{side: gw.rules.clamp(-0.05, 0.05)})
     seen = gw.capture(wrapped, "block.0")
     wrapped = wrap(stack, model) if attach_first else wrapped
-    for x in xs[rank]:
-        wrapped(x).square().sum().backward()
+    run = torch.compile(wrapped, backend="aot_eager") if compiled else wrapped
+    for step, x in enumerate(xs[rank]):
+        with wrapped.no_sync() if stack == "ddp" and not step else nullcontext():
+            run(x).square().sum().backward()
     assert_close(whole(model), want)
-    if side != "inputs":
-        assert_close([fields(r) for r in seen.calls("block.0")], [block_edges(twin, x) for x in xs[rank]])
+    edges = [block_edges(twin, x, side, rule) for x in xs[rank]]
+    assert_close([fields(record) for record in seen.calls("block.0")], edges)
+
+
+def cases():
+    rules = [("block.0", side) for side in SIDES] + [("block", "params")]
+    ways = [(None, False), (None, True), (False, True), (True, False)]
+    for stack, rule, way in itertools.product(["ddp", "fsdp"], rules, ways):
+        yield stack, *rule, *way
+    yield "ddp", "block.0", "outputs_for_params", None, False, True
+    yield "fsdp", "block.0", "params", None, False, True
 
 
 def work(rank, store):
@@ -56,14 +68,12 @@ def work(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
     try:
-        for stack in ("ddp", "fsdp"):
-            for reentrant, attach_first in ((None, False), (None, True), (False, True), (True, False)):
-                for where, side in [("block.0", side) for side in SIDES] + [("block", "params")]:
-                    try:
-                        check(rank, stack, where, side, reentrant, attach_first)
-                    except Exception as error:
-                        error.add_note(f"{stack=} {where=} {side=} {reentrant=} {attach_first=}")
-                        raise
+        for case in cases():
+            try:
+                check(rank, *case)
+            except Exception as error:
+                error.add_note(f"In the case {case}")
+                raise
     finally:
         dist.destroy_process_group()
 

@@ -12,6 +12,14 @@ from tests.edges.helpers import Fn, grads, leaf, line
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 
+
+def with_forward_hooks():
+    layer = nn.Linear(2, 2)
+    layer.register_forward_pre_hook(lambda m, args: args[0].sin())
+    layer.register_forward_hook(lambda m, args, y: setattr(m, "kept", [y]) or y * 3)
+    return layer
+
+
 CASES = {
     "linear": (lambda: nn.Linear(2, 2), lambda m, x, y: m(x)),
     "input without a gradient": (lambda: nn.Linear(2, 2), lambda m, x, y: m(x.detach())),
@@ -26,6 +34,7 @@ CASES = {
     "nested input": (lambda: Fn(lambda x, ys: x * ys[0]), lambda m, x, y: m(x, [y])),
     "lstm": (lambda: nn.LSTM(2, 2), lambda m, x, y: m(x)[0]),
     "embedding": (lambda: nn.Embedding(3, 2), lambda m, x, y: m(torch.tensor([0, 2]))),
+    "forward hook": (with_forward_hooks, lambda m, x, y: m(x) + m.kept.pop()),
     "container": (lambda: nn.Sequential(nn.Linear(2, 2), nn.Tanh()), lambda m, x, y: m(x)),
 }
 
@@ -67,7 +76,7 @@ def test_gives_pytorchs_values(case, edits):
 
 
 def test_works_on_a_stock_resnet_as_pytorchs_does_out_of_place_e1():
-    from torchvision.models import resnet18
+    resnet18 = pytest.importorskip("torchvision.models").resnet18
 
     def run(api, model):
         log = []
@@ -82,6 +91,16 @@ def test_works_on_a_stock_resnet_as_pytorchs_does_out_of_place_e1():
     for module in twin.modules():
         module.inplace = False
     assert_close(run(gw, model), run(nn.Module, twin))
+
+
+def test_works_beside_forward_hooks_in_an_in_place_model():
+    model, kept, log = nn.Sequential(line(2), nn.ReLU(inplace=True), line(3)), [], []
+    for layer in model[:2]:
+        layer.register_forward_hook(lambda m, args, y: kept.append(y))
+        gw.register_full_backward_hook(layer, lambda m, *seen: log.append(seen))
+    model(leaf(1)).backward()
+    assert log == [((3,), (3,)), ((6,), (3,))]
+    assert [len(layer._forward_hooks) for layer in model] == [1, 1, 0]
 
 
 def test_outputs_in_a_dict_are_seen():

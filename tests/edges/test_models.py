@@ -10,15 +10,12 @@ from tests.edges.helpers import Fn, grads, same
 
 
 def vision(name, **options):
-    import torchvision
-
-    model = getattr(torchvision.models, name)(num_classes=3, **options)
+    model = getattr(pytest.importorskip("torchvision.models"), name)(num_classes=3, **options)
     return model, lambda x=torch.randn(2, 3, 32, 32): model(x)  # noqa: B008
 
 
 def timm_model(name, **options):
-    import timm
-
+    timm = pytest.importorskip("timm")
     model, x = timm.create_model(name, num_classes=3, **options), torch.randn(2, 3, 32, 32)
     return model, lambda: model(x)
 

@@ -1,53 +1,14 @@
-"""Rules and captures under mixed precision, checkpointing and `torch.compile`."""
-
-import copy
+"""Rules and captures under mixed precision and checkpointing."""
 
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
-from tests.edges.helpers import Fn, grads, hooked, leaf, line, same
-from tests.edges.test_split import LAYERS, by_two_backwards, inactive_only
-
-SIDES = ["inputs", "outputs", "params", "outputs_for_params"]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-
-
-class Net(nn.Module):
-    def __init__(self, reentrant=None):
-        super().__init__()
-        self.first, self.last, self.reentrant = nn.Linear(3, 4), nn.Linear(4, 2), reentrant
-        self.block = nn.Sequential(nn.Linear(4, 4), nn.Identity(), nn.ReLU(inplace=True))
-
-    def forward(self, x):
-        h = self.first(x)
-        if self.reentrant is None:
-            return self.last(h + self.block(h))
-        return self.last(h + checkpoint(self.block, h, use_reentrant=self.reentrant))
-
-    def by_hand(self, x, side, rule):
-        """The same, with `rule` on one side of `block.0`."""
-
-        def on(name, tensor):
-            return hooked(tensor, rule) if side == name else tensor
-
-        h, layer, linear = self.first(x), self.block[0], nn.functional.linear
-        w, b = on("params", layer.weight), on("params", layer.bias)
-        for_params = on("outputs_for_params", linear(h.detach(), w, b))
-        y = linear(on("inputs", h), w.detach(), b.detach()) + (for_params - for_params.detach())
-        return self.last(h + on("outputs", y).relu())
-
-
-def clamped(limit):
-    return lambda grad: grad.clamp(-limit, limit)
+from tests.edges.helpers import SIDES, Fn, grads, leaf, line, same
+from tests.edges.net import Net, clamped
 
 
 @pytest.mark.parametrize("side", SIDES)
@@ -158,32 +119,6 @@ def test_nested_checkpoints_and_an_argument_passed_twice(outer, inner):
     assert (x.grad, seen[""].grad_input, next(factors)) == (1.5, 1.5, 10)
 
 
-def block_edges(model, x):
-    h = model.first(x)
-    given = h.clone()
-    y = model.block[0](given)
-    return given, y, *torch.autograd.grad(model.last(h + y.relu()).square().sum(), [given, y])
-
-
-def fields(record):
-    return record.input, record.output, record.grad_input, record.grad_output
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_captures_of_pending_forwards(reentrant, compiled):
-    model, xs = Net(reentrant), torch.randn(3, 5, 3)
-    want = [block_edges(model, x) for x in xs]
-    counter = CompileCounterWithBackend("aot_eager")
-    run = torch.compile(model, backend=counter, fullgraph=True) if compiled else model
-    with gw.capture(run, "block.0") as seen:
-        losses = [run(x).square().sum() for x in xs]
-    losses[1].backward()
-    (losses[0] + losses[2]).backward()
-    assert_close([fields(record) for record in seen.calls("block.0")], want)
-    assert counter.frame_count == compiled
-
-
 def test_transformers_checkpointing_switch():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -202,126 +137,28 @@ def test_transformers_checkpointing_switch():
     assert_close(step(), want)
 
 
-@pytest.mark.parametrize("side", SIDES)
-@pytest.mark.parametrize("reentrant", [None, False])
-def test_compiles_once_however_the_mask_changes_s2(side, reentrant):
-    model, x, keep = Net(reentrant), torch.randn(5, 3), torch.zeros(4, dtype=torch.bool)
-    twin, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, backend=counter, fullgraph=True)
+@pytest.mark.parametrize("side_output", [False, True])
+def test_outputs_for_params_adds_no_recomputation(side_output):
+    def layer(m, x):
+        runs.append(None)
+        y = (x * m.w).sin()
+        m.kept = y.square()
+        return y
 
-    def check(rule):
-        twin.by_hand(x, side, rule).sum().backward()
-        compiled(x).sum().backward()
-        assert_close(grads(model), grads(twin))
-
-    check(same)
-    with gw.rewrite(compiled, "block.0", **{side: [gw.rules.mask(keep), torch.tanh]}):
-        for unit in range(3):
-            keep[unit] = True
-            check(lambda grad: (grad * keep).tanh())
-        assert counter.frame_count == 2
-    check(same)
+    runs, x = [], leaf(0.5)
+    model = Fn(layer, w=nn.Parameter(torch.ones(1)), kept=None)
+    with gw.rewrite(model, outputs_for_params=gw.rules.scale(3)):
+        y = checkpoint(lambda h: model(h).exp(), x, use_reentrant=False)
+    (y + model.kept if side_output else y).backward()
+    slope, aside = (x.sin().exp() * x.cos()).detach(), (2 * x).sin().detach() * side_output
+    assert_close((x.grad, model.w.grad), (slope + aside, 0.5 * (3 * slope + aside)))
+    assert len(runs) == 2
 
 
-def test_inductor_with_everything_attached_first():
-    model, x = Net(), torch.randn(5, 3)
-    twin, scaler = copy.deepcopy(model), torch.amp.GradScaler("cpu", init_scale=8)
-    twin.by_hand(x, "outputs_for_params", clamped(0.05)).square().sum().backward()
-    gw.rewrite(model, "**", inputs=same, outputs=same, params=same)
-    gw.rewrite(model, "block.0", outputs_for_params=gw.rules.clamp(-0.05, 0.05), scaler=scaler)
-    seen = gw.capture(model, "block.0", scaler=scaler)
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(model, backend=counter, fullgraph=True)
-    for _ in range(2):
-        seen.clear()
-        scaler.scale(compiled(x).square().sum()).backward()
-        found = {name: grad / 8 for name, grad in grads(model).items()}
-        assert_close(found, {name: p.grad for name, p in twin.named_parameters()})
-        assert_close(fields(seen["block.0"]), block_edges(twin, x))
-    with torch.no_grad():
-        compiled(x)
-    assert counter.frame_count == 2 and len(seen.calls("block.0")) == 2
-
-
-@pytest.mark.parametrize("kind", ["conv", "layer norm", "batch norm", "Conv1D", "own"])
-def test_compiled_outputs_for_params(kind):
-    layer, args = LAYERS[kind][0](), LAYERS[kind][1]()
-    twin = copy.deepcopy(layer)
-    want = by_two_backwards(twin, args)
-    with gw.rewrite(layer, outputs_for_params=inactive_only):
-        torch.compile(layer, backend="aot_eager", fullgraph=True)(*args).sin().sum().backward()
-    assert_close((args[0].grad, list(grads(layer).values())), want[1:])
-    assert_close(layer.state_dict(), twin.state_dict())
-
-
-def test_compiled_outputs_for_params_refuses_a_random_layer():
-    layer = Fn(lambda m, x: torch.rand_like(x) * m.w, w=nn.Parameter(torch.ones(9)))
-    with pytest.raises(RuntimeError, match="dropout"), gw.rewrite(layer, outputs_for_params=same):
-        torch.compile(layer, backend="aot_eager", fullgraph=True)(torch.ones(9))
-
-
-def test_compiled_structures_frozen_parts_and_taps():
-    from transformers.modeling_outputs import BaseModelOutput
-
-    inner = Fn(
-        lambda x, *, by: BaseModelOutput(last_hidden_state=x * by["n"], hidden_states=(x + 1,))
-    )
-    model = Fn(lambda m, x: gw.tap(m.f(x, by={"n": 2})[0], gw.rules.reverse(3)), f=inner)
-    with gw.capture(model, "f") as seen:
-        torch.compile(model, backend="aot_eager", fullgraph=True)(torch.ones(1)).backward()
-    record = seen["f"]
-    assert record.kwargs == {"by": {"n": 2}} and record.output.hidden_states == (2,)
-    assert record.grad_output.last_hidden_state == -3 and not record.output[0].requires_grad
-
-
-@pytest.mark.parametrize("breaks", [False, True])
-def test_compiled_in_place_module_changes_the_callers_tensor(breaks):
-    def double(x):
-        if breaks:
-            torch._dynamo.graph_break()
-        return x.mul_(2)
-
-    def forward(m, x):
-        h = x * 1
-        m.f(h)
-        return h * 1
-
-    model, x = Fn(forward, f=Fn(double)), leaf(1)
-    with gw.rewrite(model, "f", inputs=gw.rules.scale(3), outputs=gw.rules.scale(5)):
-        y = torch.compile(model, backend="aot_eager", fullgraph=not breaks)(x)
-    y.backward()
-    assert (y, x.grad) == (2, 30)
-
-
-def test_compiled_aliasing_that_a_copy_would_hide_is_refused():
-    def forward(m, x):
-        h = x * 1
-        return m.f(h).mul_(2) + h
-
-    model = Fn(forward, f=nn.Identity())
-    with pytest.raises(RuntimeError, match="shares memory"), gw.rewrite(model, "f", outputs=same):
-        torch.compile(model, backend="aot_eager", fullgraph=True)(leaf(1))
-
-
-def test_what_cannot_be_traced_runs_eagerly_around_compiled_parts():
-    model, x, log = Net(), torch.randn(5, 3), []
-    model.by_hand(x, "params", clamped(0.05)).sum().backward()
-    want = grads(model)
-    gw.rewrite(model, "block.0", params=lambda g: log.append(g.sum().item()) or clamped(0.05)(g))
-    gw.register_full_backward_hook(model.block[2], lambda *_: log.append("hook"))
-    torch.compile(model, backend="aot_eager")(x).sum().backward()
-    assert_close(grads(model), want)
-    assert len(log) == 3 and log[0] == "hook"
-
-
-def test_repeated_blocks_share_one_compilation():
-    model, counter = (
-        nn.Sequential(*(line(2) for _ in range(10))),
-        CompileCounterWithBackend("eager"),
-    )
-    x = leaf(1)
-    with gw.rewrite(model, "*", inputs=gw.rules.scale(0.5)), gw.capture(model, "*") as seen:
-        for layer in model:
-            layer.compile(backend=counter, fullgraph=True)
+def test_data_parallel_runs_rules_on_one_device_and_refuses_replicas():
+    model, x = nn.DataParallel(nn.Sequential(line(2)), device_ids=[0]), leaf(1)
+    with gw.rewrite(model, "0", inputs=gw.rules.scale(3)):
         model(x).backward()
-    assert (x.grad, seen["3"].output, seen["3"].grad_output, counter.frame_count) == (1, 16, 1, 1)
+        with pytest.raises(gw.GradwireError, match="DistributedDataParallel"):
+            model.module[0]._replicate_for_data_parallel()
+    assert x.grad == 6

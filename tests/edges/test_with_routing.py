@@ -10,9 +10,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
-from tests.edges.helpers import Fn, grads, hooked, same
+from tests.edges.helpers import SIDES, Fn, grads, hooked, same
 
-SIDES = ["inputs", "outputs", "params", "outputs_for_params"]
 MINE = torch.tensor([True, False, True, False])
 WEIGHTS = {"a": MINE, "b": ~MINE}
 
@@ -89,6 +88,34 @@ def test_under_checkpointing(side, reentrant):
 def test_compiled(side):
     torch.compiler.reset()
     check(side, wrap=lambda model: torch.compile(model, backend="aot_eager", fullgraph=True))
+
+
+def test_a_loss_on_a_captured_output_is_routed_or_refused():
+    model, x = Net(), torch.randn(4, 4, 3)
+
+    def with_extra_loss():
+        return model(x).sum(-1) + model.block[0](model.first(x) + model.positions.weight).sum(-1)
+
+    want = region_by_region(model, with_extra_loss)
+    router = gw.route(model, {"a": "block", "b": gw.REST})
+    with gw.capture(model, ["block.0", "positions"]) as seen, router.batch(WEIGHTS):
+        loss = (model(x).sum(-1) + seen["block.0"].output.sum(-1)).square().sum()
+    loss.backward(retain_graph=True)
+    assert_close(grads(model), want)
+    with pytest.raises(gw.RoutingError, match=r"'positions'.*no example.*unrouted"):
+        (loss + seen["positions"].output.sum()).backward()
+
+
+def test_a_layer_that_keeps_a_result_is_not_run_twice():
+    def forward(m, x):
+        m.penalty = x * m.w
+        return m.penalty + 1
+
+    model = Fn(forward, w=nn.Parameter(torch.ones(1)), penalty=None)
+    router = gw.route(model, {"a": gw.REST})
+    gw.rewrite(model, outputs_for_params=same)
+    with pytest.raises(gw.GradwireError, match="as an attribute"), router.batch({"a": MINE}):
+        model(torch.ones(4, 1))
 
 
 def test_identity_rules_and_hooks_everywhere():

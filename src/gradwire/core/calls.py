@@ -24,6 +24,7 @@ Interceptor = Callable[[Proceed, tuple[Any, ...], dict[str, Any]], Any]
 """`interceptor(proceed, args, kwargs)` calls `proceed(args, kwargs)` and returns the output."""
 
 _CHAIN = "_gradwire_chain"
+_BEFORE_SCRIPT = "__prepare_scriptable__"
 
 
 class Depth(IntEnum):
@@ -48,6 +49,12 @@ class _Chain:
             return self.replaced(*args, **kwargs)
         # Looked up each time: lazy modules, parametrizations and FSDP change the class.
         return type(self.module).forward(self.module, *args, **kwargs)
+
+    def refuse_script(self) -> None:
+        raise GradwireError(
+            f"torch.jit.script cannot compile a {type(self.module).__name__} that gradwire is "
+            "attached to. Script a deep copy, which is plain, or use torch.compile."
+        )
 
     def link(self) -> None:
         run: Proceed = self.call
@@ -98,6 +105,7 @@ def intercept(module: nn.Module, interceptor: Interceptor, depth: int) -> Callab
     if not chain.entries:
         overlay(module, _CHAIN, chain)
         overlay(module, "forward", _forward_for(chain))
+        overlay(module, _BEFORE_SCRIPT, chain.refuse_script)
     entry = (depth, interceptor)
     chain.entries = sorted([*chain.entries, entry], key=lambda e: e[0])
     chain.link()
@@ -109,6 +117,7 @@ def intercept(module: nn.Module, interceptor: Interceptor, depth: int) -> Callab
         chain.link()
         if not chain.entries:
             lift(module, "forward")
+            lift(module, _BEFORE_SCRIPT)
             lift(module, _CHAIN)
 
     return undo

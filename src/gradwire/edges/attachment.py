@@ -10,7 +10,6 @@ from torch.utils.hooks import unserializable_hook
 from gradwire.core.errors import GradwireWarning
 from gradwire.core.handles import Handle
 from gradwire.core.names import describe, join, named_modules
-from gradwire.edges.copies import effect
 from gradwire.edges.labels import Label
 
 _LATE = (
@@ -26,13 +25,9 @@ class Entry:
         self.label = Label(name, module)
         self.ran = False
 
-    def mark(self) -> None:
-        """Note that the module was called."""
-        effect(_mark, self)
 
-
-def _mark(entry: Entry) -> None:
-    entry.ran = True
+def _trained(module: nn.Module) -> list[nn.Parameter]:
+    return [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
 
 
 def why_never_called(name: str, modules: dict[str, nn.Module]) -> str | None:
@@ -69,7 +64,12 @@ class Attachment(Handle):
 
     def _arm(self, model: nn.Module) -> None:
         """Warn in the next backward, if it comes before any forward: nobody may call `remove`."""
-        trained = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+        modules, trained = dict(named_modules(model)), list[Tensor]()
+        for entry in self._expected[:1] + self._expected[1:][-1:]:
+            name = entry.label.name
+            while not (near := _trained(modules[name])) and name:
+                name = name.rpartition(".")[0]
+            trained += near
 
         @unserializable_hook  # type: ignore[untyped-decorator]
         def ring(grad: Tensor) -> None:

@@ -34,12 +34,20 @@ def unscaled(grad: Tensor, scale: Tensor) -> Tensor:
 
 
 def _apply(rule: Any, place: Place, grad: Tensor) -> Tensor:
+    builtin = isinstance(rule, BuiltinRule)
     try:
         # Other branches may share this gradient, so a user's function gets its own.
-        result = rule(grad if isinstance(rule, BuiltinRule) else grad.clone())
+        result = rule(grad if builtin else grad.clone())
     except Exception as error:
         cause = str(error) if isinstance(error, RuleError) else f"it raised {error!r}. {_RETURN}."
         raise RuleError(f"The rule {_name(rule)} on {where(place)} failed: {cause}") from error
+    if not builtin:
+        _check(rule, place, grad, result)
+    ruled: Tensor = result if result.dtype == grad.dtype else result.to(grad.dtype)
+    return ruled
+
+
+def _check(rule: Any, place: Place, grad: Tensor, result: Any) -> None:
     if not isinstance(result, Tensor):
         found = "None" if result is None else f"a {type(result).__name__}"
         raise RuleError(
@@ -51,7 +59,11 @@ def _apply(rule: Any, place: Place, grad: Tensor) -> Tensor:
             f"The rule {_name(rule)} on {where(place)} returned shape {tuple(result.shape)} for a "
             f"gradient of shape {tuple(grad.shape)}. {_RETURN}."
         )
-    return result if result.dtype == grad.dtype else result.to(grad.dtype)
+    if result.device != grad.device:
+        raise RuleError(
+            f"The rule {_name(rule)} on {where(place)} returned a tensor on {result.device} for a "
+            f"gradient on {grad.device}. Move it with `.to(grad.device)`."
+        )
 
 
 def _name(rule: Any) -> str:

@@ -4,6 +4,7 @@ An alias shares memory with its tensor but has its own history, so an in-place o
 leave the other with new values and an old history. This file closes each way for that to happen.
 """
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +16,11 @@ from gradwire.core.errors import GradwireError
 from gradwire.core.passage import across
 from gradwire.core.private.aliasing import adopt, base_of, node_number, version
 from gradwire.edges import copies, links
-from gradwire.edges.nests import find, find_in_call, index_of, put
+from gradwire.edges.nests import Key, find, find_in_call, index_of, put
 from gradwire.edges.nodes import is_copying
 from gradwire.edges.visit import Visit, put_in_call, restore
+
+_history = operator.attrgetter("grad_fn")
 
 
 def cross(visit: Visit, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -25,13 +28,15 @@ def cross(visit: Visit, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[st
     if is_copying():
         return copies.cross(visit, proceed, args, kwargs)
     keys, given = find_in_call(args, kwargs)
-    versions = [version(t) if t.requires_grad else -1 for t in given]
+    versions = []
+    for tensor in given:
+        versions.append(version(tensor) if tensor.requires_grad else -1)
     aliases = visit.inputs(args, kwargs, keys, given)
     nodes = None
     if aliases is given:
         box = [proceed(args, kwargs)]
     else:
-        nodes = [alias.grad_fn for alias in aliases]
+        nodes = list(map(_history, aliases))
         args, kwargs = put_in_call(args, kwargs, aliases)
         try:
             box = [proceed(args, kwargs)]
@@ -49,10 +54,30 @@ def cross(visit: Visit, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[st
                 node.kept += (kept,)
     if written and nodes is not None:
         _write_back(visit, written, given, aliases, nodes)
-    output = _leave(visit, box, given, aliases, written)
-    if nodes is not None and any(len(key) > 1 for key in keys):
+    if not written and _is_own(box[0], aliases):
+        output = _leave_alone(visit, box)
+    else:
+        output = _leave(visit, box, given, aliases, written)
+    if nodes is not None and max(map(len, keys)) > 1:
         restore(args, kwargs, aliases, given)
     return output
+
+
+def onto(visit: Visit, value: Any) -> Any:
+    """Put the visit's output edges on a value that the caller may go on using."""
+    return cross(_OutputsOf(visit), _first, (value,), {})
+
+
+def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0]
+
+
+class _OutputsOf(Visit):
+    def __init__(self, visit: Visit) -> None:
+        self.label, self.visit = visit.label, visit
+
+    def outputs(self, output: Any, keys: list[Key], tensors: list[Tensor]) -> Sequence[Tensor]:
+        return self.visit.outputs(output, keys, tensors)
 
 
 def _write_back(
@@ -82,6 +107,21 @@ def _write_back(
 
 def _was_rebased(base: Tensor, since: Any) -> bool:
     return base.grad_fn is not None and node_number(base.grad_fn) > node_number(since)
+
+
+def _is_own(output: Any, aliases: Sequence[Tensor]) -> bool:
+    """Whether the output is one tensor, and neither a view nor an input."""
+    return type(output) is Tensor and base_of(output) is output and index_of(output, aliases) < 0
+
+
+def _leave_alone(visit: Visit, box: list[Tensor]) -> Tensor:
+    """Do `_leave` for such an output, the commonest kind."""
+    reference = weakref.ref(box[0])
+    new = visit.outputs(box[0], [()], [box.pop()])[0]
+    base = reference()
+    if base is None or base is new:
+        return new
+    return links.link(new, base, visit.label, visit.strict or links.has_strict_link(base), None)
 
 
 def _leave(
@@ -150,9 +190,9 @@ def _rederive(outputs: list[Tensor], pairs: list[tuple[Tensor, Tensor]]) -> list
                 done[at] = done[first]
             elif output is alias:
                 done[at] = tensor
-            elif base_of(output) is alias and not links.has_link(alias):  # or it has edges to keep
-                if output.dtype == alias.dtype:
-                    done[at] = _view_like(output, base_of(tensor))
+            elif base_of(output) is alias and output.dtype == alias.dtype:
+                has_edges = links.has_link(alias)
+                done[at] = done[at] if has_edges else _view_like(output, base_of(tensor))
     return done
 
 

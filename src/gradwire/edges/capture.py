@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from gradwire.core.calls import Depth, Proceed
-from gradwire.core.errors import GradwireError, SelectionError, suggest
+from gradwire.core.errors import GradwireError, RoutingError, SelectionError, suggest
 from gradwire.core.passage import across
 from gradwire.core.private.aliasing import transforming, unobserved
 from gradwire.edges import capture_traced
@@ -94,6 +94,9 @@ class Capture(Attachment):
     def __contains__(self, name: object) -> bool:
         return name in list(self)
 
+    def __repr__(self) -> str:
+        return f"Capture({', '.join(map(repr, self))})"
+
 
 class _Recorder(Station):
     def __init__(self, name: str, module: nn.Module, scaler: Any) -> None:
@@ -160,14 +163,16 @@ class _Recording(Visit):
                 with unobserved():
                     kept[at] = tensor.detach().clone()
                 return tensor
+            sole = _SolePath(self.label)
 
             def step(given: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
                 if not whole:
+                    sole.required = True
                     return given
                 kept[at] = copy = given[0].clone().requires_grad_()
                 note = functools.partial(self.record._gradients.note, True, at)
                 copy.register_hook(unserializable_hook(note))
-                return [graft(copy, given[0])]
+                return [graft(copy if given[0] is tensor else sole.after(copy), given[0])]
 
             return across([tensor], step)[0]
 
@@ -175,6 +180,31 @@ class _Recording(Visit):
         if self.first:
             self.record._output = mirror(output, (kept[index_of(t, tensors)] for t in tensors))
         return aliases
+
+
+class _SolePath:
+    """Routing sends no gradient back through the captured copy of a tensor that has no examples."""
+
+    def __init__(self, label: Label) -> None:
+        self.label, self.required = label, False
+        self.from_model: Tensor | None = None
+
+    def after(self, copy: Tensor) -> Tensor:
+        copy.register_hook(unserializable_hook(functools.partial(_SolePath.check, self)))
+        return edge(copy, self.note)
+
+    def note(self, grad: Tensor) -> Tensor:
+        self.from_model = grad
+        return grad
+
+    def check(self, grad: Tensor | None) -> None:
+        expected, self.from_model = self.from_model, None
+        if self.required and grad is not expected:
+            raise RoutingError(
+                f"A loss uses the captured output of {self.label}, which is computed from routed "
+                "parameters alone, so its gradient belongs to no example. Compute that loss in a "
+                "forward of its own, under `with router.unrouted():`."
+            )
 
 
 def _note(gradients: Gradients, at: int, grad: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from gradwire import rules
 from gradwire.core.errors import GradwireWarning, RuleError
-from gradwire.core.private.aliasing import transforming, unobserved
 from gradwire.core.private.compiler import constant
 from gradwire.core.private.scaling import start_scaler
 from gradwire.edges.backward import apply_rules
@@ -27,11 +26,20 @@ class Site:
     Attributes:
         key: The path to the argument, output or parameter: `(0,)`, `("mask",)`, `("weight",)`,
             or `()` for an output that is one tensor.
-        value: The tensor, detached. If the rule keeps it, it keeps the values that it has now.
     """
 
     def __init__(self, label: Label, key: Key, value: Tensor) -> None:
-        self._label, self.key, self.value = label, key, value
+        self._label, self.key, self._value, self._copied = label, key, value, False
+
+    @property
+    def value(self) -> Tensor:
+        """A detached copy of the tensor, which later in-place ops leave as it is."""
+        return self._copy()
+
+    def _copy(self) -> Tensor:
+        if not self._copied:
+            self._value, self._copied = self._value.detach().clone(), True
+        return self._value
 
     @property
     def name(self) -> str:
@@ -101,7 +109,14 @@ class Chain:
 
     def __init__(self, rule: Any, side: str, scaler: Any) -> None:
         self.steps, self.side, self.scaler = tuple(_flatten(rule, side)), side, scaler
-        self.per_call = any(isinstance(step, AtForward) for step in self.steps)
+        builtins = [step for step in self.steps if isinstance(step, BuiltinRule)]
+        self.refillable = [rule for rule in builtins if rule.has_tensors]
+        self.per_call = bool(self.refillable) or any(isinstance(s, AtForward) for s in self.steps)
+        """Whether each call's rules hold something of their own."""
+        self.constant = not self.per_call and (
+            scaler is not None or not any(rule.depends_on_scale for rule in builtins)
+        )
+        """Whether `bind` does the same for every call."""
 
     def bind(self, place: Place, value: Tensor) -> Back | None:
         """Settle the rules for one edge of the forward that is running."""
@@ -128,22 +143,21 @@ class Chain:
 
 def _ask(step: AtForward, place: Place, value: Tensor) -> Any:
     label, _, key = place
-    if torch.compiler.is_dynamo_compiling() or transforming():
-        return step.factory(Site(label, key, value.detach().clone()))
-    with torch.no_grad():
-        shown = value.detach()
-        kept = weakref.ref(shown)
-        try:
-            made = step.factory(Site(label, key, shown))
-        except Exception as error:
-            raise RuleError(
-                f"The at_forward factory for {where(place)} raised {error!r}. It is called as "
-                "factory(site), and returns a rule or None."
-            ) from error
-        del shown
-        if (still := kept()) is not None:  # it will be read in backward, after any in-place op
-            with unobserved():
-                still.data = still.clone()
+    if torch.compiler.is_dynamo_compiling():
+        return step.factory(Site(label, key, value))
+    site = Site(label, key, value)
+    kept = weakref.ref(site)
+    try:
+        with torch.no_grad():
+            made = step.factory(site)
+    except Exception as error:
+        raise RuleError(
+            f"The at_forward factory for {where(place)} raised {error!r}. It is called as "
+            "factory(site), and returns a rule or None."
+        ) from error
+    del site
+    if (still := kept()) is not None:  # it may be read in backward, after any in-place op
+        still._copy()
     return made
 
 

@@ -1,5 +1,6 @@
 """PyTorch's full backward hooks, without its restrictions on in-place ops."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +11,13 @@ from gradwire.core.calls import Depth, Proceed
 from gradwire.core.errors import RuleError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
+from gradwire.core.private.aliasing import version
+from gradwire.core.private.stores import awaits_forward_hooks
 from gradwire.core.private.tracing import leave_to_eager
-from gradwire.edges.boundary import cross
+from gradwire.edges.boundary import cross, onto
 from gradwire.edges.labels import Label
 from gradwire.edges.nests import Key
-from gradwire.edges.nodes import Grads, joint
+from gradwire.edges.nodes import Backs, Grads, joint
 from gradwire.edges.station import Run, Shared
 from gradwire.edges.visit import Visit, needs_gradient
 
@@ -73,7 +76,10 @@ class _HookStation(Shared):
     ) -> Any:
         if not torch.is_grad_enabled():
             return proceed(args, kwargs)
-        return cross(_Hooked(self.label, self.module, plan), proceed, args, kwargs)
+        visit = _Hooked(self.label, self.module, plan)
+        if awaits_forward_hooks(self.module):
+            return cross(_BeforeForwardHooks(visit), proceed, args, kwargs)
+        return cross(visit, proceed, args, kwargs)
 
     def trace(self, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
@@ -84,11 +90,11 @@ class _HookStation(Shared):
 class _Hooked(Visit):
     """One call. It holds no tensor but the output's gradients, between its two nodes."""
 
+    grad_output: Gradients | None = None
+    input_slots: Sequence[int] = ()
+
     def __init__(self, label: Label, module: nn.Module, hooks: Any) -> None:
         self.label, self.module, self.hooks = label, module, hooks
-        self.grad_output: Gradients | None = None
-        self.input_slots: list[int] = []
-        self.input_count = 0
 
     def inputs(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], keys: list[Key], tensors: list[Tensor]
@@ -96,21 +102,17 @@ class _Hooked(Visit):
         self.input_count = len(args)
         for _, pre in self.hooks:
             if not pre:
-                break
-        else:
-            return tensors
-        places, self.input_slots = _top_level(keys, tensors)
-        self.likes = [(tensors[at].shape, tensors[at].dtype, tensors[at].device) for at in places]
-        return _joined(tensors, places, self.to_inputs)
+                aliases, self.input_slots = _joined(keys, tensors, self.to_inputs, zeros=True)
+                return aliases
+        return tensors
 
     def outputs(self, output: Any, keys: list[Key], tensors: list[Tensor]) -> Sequence[Tensor]:
         if isinstance(output, tuple):
-            places, self.output_slots = _top_level(keys, tensors)
             self.output_count = len(output)
         else:  # one tensor, or a container that PyTorch's hooks skip: its tensors, in order
-            places = [at for at, tensor in enumerate(tensors) if needs_gradient(tensor)]
-            self.output_slots, self.output_count = places, len(tensors)
-        return _joined(tensors, places, self.from_outputs)
+            self.output_count, keys = len(tensors), list(zip(range(len(tensors))))
+        aliases, self.output_slots = _joined(keys, tensors, self.from_outputs, zeros=False)
+        return aliases
 
     def from_outputs(self, grads: Grads) -> Grads:
         given = current = _spread(grads, self.output_slots, self.output_count)
@@ -127,13 +129,9 @@ class _Hooked(Visit):
         grad_output, self.grad_output = self.grad_output, None
         if grad_output is None:  # a second derivative, which did not come through the outputs
             return grads
-        filled = [
-            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
-            for grad, (shape, dtype, device) in zip(grads, self.likes, strict=True)
-        ]
-        given = _spread(filled, self.input_slots, self.input_count)
+        given = _spread(grads, self.input_slots, self.input_count)
         current = self._post(given, grad_output)
-        return filled if current is given else [current[slot] for slot in self.input_slots]
+        return grads if current is given else [current[slot] for slot in self.input_slots]
 
     def _post(self, grad_input: Gradients, grad_output: Gradients) -> Gradients:
         for hook, pre in self.hooks:
@@ -162,30 +160,52 @@ class _Hooked(Visit):
         return tuple(result)
 
 
-def _top_level(keys: list[Key], tensors: list[Tensor]) -> tuple[list[int], list[int]]:
-    """Find the tuple's own tensors that need a gradient: their places, and their positions."""
-    places, slots = [], []
-    for at, key in enumerate(keys):
-        if len(key) == 1 and isinstance(key[0], int) and needs_gradient(tensors[at]):
-            places.append(at)
-            slots.append(key[0])
-    return places, slots
+class _BeforeForwardHooks(Visit):
+    """PyTorch's `grad_output` belongs to what the module's forward hooks make of its output."""
+
+    def __init__(self, hooked: _Hooked) -> None:
+        self.label, self.hooked = hooked.label, hooked
+
+    def inputs(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], keys: list[Key], tensors: list[Tensor]
+    ) -> Sequence[Tensor]:
+        self.versions = [(tensor, version(tensor)) for tensor in tensors if tensor.requires_grad]
+        return self.hooked.inputs(args, kwargs, keys, tensors)
+
+    def outputs(self, output: Any, keys: list[Key], tensors: list[Tensor]) -> Sequence[Tensor]:
+        if any(version(tensor) != before for tensor, before in self.versions):
+            # PyTorch refuses an in-place module. Its caller may go on with the input.
+            return self.hooked.outputs(output, keys, tensors)
+        hooked, thread = self.hooked, threading.get_ident()
+
+        def last(module: nn.Module, args: Any, output: Any) -> Any:
+            if threading.get_ident() != thread:
+                return None
+            handle.remove()
+            return onto(hooked, output)
+
+        handle = hooked.module.register_forward_hook(last, always_call=True)
+        return tensors
 
 
 def _joined(
-    tensors: list[Tensor], places: list[int], back: Callable[[Grads], Grads]
-) -> Sequence[Tensor]:
-    if len(places) == len(tensors):
-        return joint(tensors, back) if places else tensors
+    keys: list[Key], tensors: list[Tensor], back: Backs, zeros: bool
+) -> tuple[Sequence[Tensor], Sequence[int]]:
+    """Join a tuple's own tensors that need a gradient. Return all tensors, and those positions."""
+    if keys == [(0,)] and tensors[0].requires_grad:
+        return joint(tensors, back, zeros), (0,)
+    places = [
+        at
+        for at, key in enumerate(keys)
+        if len(key) == 1 and isinstance(key[0], int) and needs_gradient(tensors[at])
+    ]
     if not places:
-        return tensors
-    done = list(tensors)
-    for at, alias in zip(places, joint([tensors[at] for at in places], back), strict=True):
-        done[at] = alias
-    return done
+        return tensors, ()
+    aliases = dict(zip(places, joint([tensors[at] for at in places], back, zeros), strict=True))
+    return [aliases.get(at, t) for at, t in enumerate(tensors)], [keys[at][0] for at in places]
 
 
-def _spread(grads: Grads, slots: list[int], count: int) -> Gradients:
+def _spread(grads: Grads, slots: Sequence[int], count: int) -> Gradients:
     if len(slots) == count:
         return tuple(grads)
     spread: list[Tensor | None] = [None] * count

@@ -17,6 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from gradwire.core.errors import GradwireError
 from gradwire.core.passage import across
 from gradwire.core.private import aliasing
+from gradwire.edges.detours import detour
 from gradwire.edges.labels import Label
 from gradwire.edges.nodes import nodes_since
 
@@ -41,7 +42,7 @@ class _Link:
         self.label, self.strict = label, strict
         self.viewable = _is_viewable(output, base)
         if self.viewable:
-            self.base_offset = base.storage_offset()
+            self.base_offset = int(base.storage_offset())
             self.geometry = _geometry(output, self.base_offset)
         self.via: Via | None = None
         self.settled = False  # no in-place op has bypassed it, and none can
@@ -114,14 +115,8 @@ class _Memory:
             return None
         if any(link.ran_in == now for link in links):
             return None
-        (through,) = torch.autograd.grad(
-            [path],  # type: ignore[list-item]
-            [last.via[0] if last.via else GradientEdge(aliasing.running_node(), self.position)],
-            [grad.as_strided(*last.geometry)],
-            retain_graph=True,
-            create_graph=torch.is_grad_enabled(),
-            allow_unused=True,
-        )
+        end = last.via[0] if last.via else GradientEdge(aliasing.running_node(), self.position)
+        (through,) = detour([path], [end], [grad.as_strided(*last.geometry)])
         if through is None or any(link.ran_in < now for link in links[:-1]):
             return None  # another output is beside this one, not behind it
         rest = grad.new_empty_strided(grad.size(), grad.stride()).copy_(grad)
@@ -138,7 +133,8 @@ class _View(Function):
     def forward(ctx: Any, output: Tensor, base: tuple[Tensor], tether: _Tether) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.tether = tether
-        return view_like(output, base[0])
+        view = view_like(output, base[0])
+        return view if type(view) is type(output) else view.as_subclass(type(output))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -175,7 +171,7 @@ def source_of(output: Tensor, own: Tensor, written_back: bool) -> Via | None:
 
 def _is_viewable(tensor: Tensor, base: Tensor) -> bool:
     return (
-        type(tensor) is Tensor
+        not aliasing.has_own_dispatch(tensor)
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and (tensor.dtype, tensor.is_conj(), tensor.is_neg())

@@ -58,6 +58,8 @@ def find(value: Any) -> tuple[list[Key], list[Tensor]]:
 
 def find_in_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Key], list[Tensor]]:
     """List the keys and the tensors in a call's arguments."""
+    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor):
+        return [(0,)], [args[0]]
     keys, tensors = find(args)
     if kwargs:
         _collect(kwargs, (), keys, tensors, ())

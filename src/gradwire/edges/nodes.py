@@ -10,10 +10,17 @@ from torch.autograd import Function
 from gradwire.core.errors import GradwireError
 from gradwire.core.local import LOCAL
 from gradwire.core.passage import across
-from gradwire.core.private.aliasing import direct_apply, node_number, transforming, version
+from gradwire.core.private.aliasing import (
+    alias_of,
+    direct_apply,
+    node_number,
+    transforming,
+    version,
+)
 
 Back = Callable[[Tensor], Tensor]
 Grads = Sequence[Tensor | None]
+Backs = Callable[[Grads], Grads]
 
 
 def _check_kept(ctx: Any) -> None:
@@ -31,9 +38,8 @@ def _check_kept(ctx: Any) -> None:
 class _Edge(Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, back: Back) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.back, ctx.kept = back, ()
-        return tensor.detach()
+        ctx.materialize_grads, ctx.back, ctx.kept = False, back, ()
+        return alias_of(tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -48,19 +54,19 @@ class _Edge(Function):
 
 class _Joint(Function):
     @staticmethod
-    def forward(ctx: Any, back: Callable[[Grads], Grads], *tensors: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.back, ctx.kept = back, ()
-        return tuple(tensor.detach() for tensor in tensors)
+    def forward(ctx: Any, back: Backs, zeros: bool, *tensors: Tensor) -> Any:
+        ctx.materialize_grads, ctx.back, ctx.kept = zeros, back, ()
+        return tuple(map(alias_of, tensors))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        _check_kept(ctx)
-        return None, *ctx.back(grads)
+        if ctx.kept:
+            _check_kept(ctx)
+        return None, None, *ctx.back(grads)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        return tangents[1:]
+        return tangents[2:]
 
 
 class _Transformed(Function):
@@ -69,41 +75,41 @@ class _Transformed(Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(back: Callable[[Grads], Grads], *tensors: Tensor) -> Any:
+    def forward(back: Backs, zeros: bool, *tensors: Tensor) -> Any:
         return tuple(tensor.clone() for tensor in tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(inputs[1])
         ctx.back = inputs[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, *ctx.back(grads)
+        return None, None, *ctx.back(grads)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        return tuple(None if t is None else t.clone() for t in tangents[1:])
+        return tuple(None if t is None else t.clone() for t in tangents[2:])
 
 
 class _Traced(Function):
-    """`_Joint` for Dynamo. It copies: a compiled graph cannot hand an alias over a graph break."""
+    """`_Edge` for Dynamo. It copies: a compiled graph cannot hand an alias over a graph break."""
 
     @staticmethod
-    def forward(ctx: Any, back: Callable[[Grads], Grads], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, tensor: Tensor, back: Back) -> Tensor:
         ctx.back = back
-        return tuple(tensor.clone() for tensor in tensors)
+        return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, *ctx.back(grads)
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.back(grad), None
 
 
 class _Graft(Function):
     @staticmethod
     def forward(ctx: Any, history: Tensor, memory: tuple[Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
-        return memory[0].detach()
+        return alias_of(memory[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -124,29 +130,34 @@ def is_copying() -> bool:
 
 def edge(tensor: Tensor, back: Back, observes: bool = False) -> Tensor:
     """Return an alias whose gradient `back` maps to the tensor's. `observes`: it changes none."""
-    alias: Tensor
-    if is_copying():
-        alias = joint([tensor], lambda grads: [None if g is None else back(g) for g in grads])[0]
-    elif LOCAL.followers:
-        alias = across(
-            [tensor], lambda ts, whole: [_edge(ts[0], back)] if whole or not observes else ts
-        )[0]
-    else:
-        alias = _edge(tensor, back)
-    return alias
-
-
-def joint(tensors: Sequence[Tensor], back: Callable[[Grads], Grads]) -> Sequence[Tensor]:
-    """Return aliases whose gradients `back` gets in one call."""
-    apply: Any
+    apply: Callable[[Tensor, Back], Tensor]
     if torch.compiler.is_dynamo_compiling():
         apply = _Traced.apply
     else:
-        apply = _Transformed.apply if transforming() else _joint
+        apply = _transformed_edge if transforming() else _edge
     if not LOCAL.followers:
-        aliases: Sequence[Tensor] = apply(back, *tensors)
-        return aliases
-    return across(tensors, lambda ts, whole: apply(back, *ts))
+        return apply(tensor, back)
+
+    def step(given: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
+        return given if observes and not whole else [apply(given[0], back)]
+
+    return across([tensor], step)[0]
+
+
+def _transformed_edge(tensor: Tensor, back: Back) -> Tensor:
+    alias: Tensor
+    (alias,) = _Transformed.apply(
+        lambda gs: [None if g is None else back(g) for g in gs], False, tensor
+    )
+    return alias
+
+
+def joint(tensors: Sequence[Tensor], back: Backs, zeros: bool = False) -> Sequence[Tensor]:
+    """Return aliases whose gradients `back` gets in one call, with `None` or `zeros` for none."""
+    apply: Callable[..., Sequence[Tensor]] = _Transformed.apply if transforming() else _joint
+    if not LOCAL.followers:
+        return apply(back, zeros, *tensors)
+    return across(tensors, lambda ts, whole: apply(back, zeros, *ts))
 
 
 def graft(history: Tensor, memory: Tensor) -> Tensor:

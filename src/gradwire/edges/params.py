@@ -10,7 +10,12 @@ from torch.autograd.function import BackwardCFunction
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError
 from gradwire.core.local import LOCAL
-from gradwire.core.private.aliasing import memory_of, next_node_number, unobserved
+from gradwire.core.private.aliasing import (
+    memory_of,
+    next_node_number,
+    pass_for_parameter,
+    unobserved,
+)
 from gradwire.edges.labels import Label
 from gradwire.edges.lens import Frame, call_through, real_tensors
 from gradwire.edges.nests import Key, find, find_in_call, index_of
@@ -63,6 +68,8 @@ class ParameterEdges(Frame):
     def _make(self, key: Key, tensor: Tensor) -> Tensor:
         back = self.back_for(key, tensor) if needs_gradient(tensor) else None
         alias = tensor if back is None or not torch.is_grad_enabled() else edge(tensor, back)
+        if alias is not tensor and not is_copying():
+            pass_for_parameter(alias)
         self.sources.append(tensor)
         self.aliases.append(alias)
         return alias

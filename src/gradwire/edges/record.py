@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwire.core.private.aliasing import backward_id
 from gradwire.core.private.scaling import scale_of
 from gradwire.edges.backward import unscaled
+from gradwire.edges.detours import users_backward
 from gradwire.edges.nests import find, index_of, mirror
 
 
@@ -25,8 +25,8 @@ class Gradients:
 
     def note(self, is_output: bool, at: int, grad: Tensor | None) -> None:
         """Keep a copy of one gradient."""
-        if self.backward != backward_id():
-            self.backward, self.inputs, self.outputs = backward_id(), {}, {}
+        if self.backward != (now := users_backward()):
+            self.backward, self.inputs, self.outputs = now, {}, {}
         if grad is not None:
             grad, scale = grad.detach(), scale_of(self.scaler)
             kept = grad.clone() if scale is None else unscaled(grad, scale)
@@ -107,9 +107,8 @@ class Record:
         return tensors if all(map(operator.is_, joined, tensors)) else joined
 
     def _sent(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        sent: tuple[tuple[Any, ...], dict[str, Any]]
-        sent = _fill(self._values()[0], self._gradients.inputs)
-        return sent
+        args, kwargs = _fill(self._values()[0], self._gradients.inputs)
+        return args, kwargs
 
     def __repr__(self) -> str:
         shapes = ", ".join(str(tuple(t.shape)) for t in find(self.output)[1] if not t.is_nested)

@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from gradwire.core.private.aliasing import after_backward, keeps_graph, transfor
 from gradwire.edges.attachment import Entry
 from gradwire.edges.boundary import cross
 from gradwire.edges.chain import Chain
+from gradwire.edges.copies import effect
 from gradwire.edges.labels import Label, Place, where
 from gradwire.edges.nests import Key, index_of, is_opaque
 from gradwire.edges.nodes import Back, edge
 from gradwire.edges.params import ParameterEdges
-from gradwire.edges.station import Run, Shared
+from gradwire.edges.station import TRACED, Run, Shared, is_taping
 from gradwire.edges.visit import Visit, each_once, is_differentiable, needs_gradient
 
 
@@ -37,13 +39,7 @@ class Plan:
         self.entries = entries
         self.backs: dict[tuple[str, Key], Back | None] = {}
         self.firsts: dict[str, list[int]] = {}
-
-    def has(self, side: str) -> bool:
-        """Whether there is a rule on this side."""
-        for entry in self.entries:  # noqa: SIM110  A generator would cost more than the search.
-            if side in entry.chains:
-                return True
-        return False
+        self.sides = [side for entry in entries for side in entry.chains]
 
     def back(self, side: str, key: Key, value: Tensor) -> Back | None:
         """Return an edge's backward. Factories are asked once, however often the call reruns."""
@@ -72,15 +68,17 @@ class Plan:
                 if firsts[at] == at and is_differentiable(tensor):
                     self.back(side, keys[at], tensor)
             return tensors
+        if len(tensors) == 1:
+            alias = self._edge(side, keys[0], tensors[0])
+            return tensors if alias is tensors[0] else [alias]
         if run is Run.LATE and len(self.firsts.get(side, ())) == len(tensors):
             # The checkpoint has made several tensors of one that was passed several times.
             tensors = [tensors[first] for first in self.firsts[side]]
+        return each_once(keys, tensors, functools.partial(self._edge, side))
 
-        def change(key: Key, tensor: Tensor) -> Tensor:
-            back = self.back(side, key, tensor) if needs_gradient(tensor) else None
-            return tensor if back is None else edge(tensor, back)
-
-        return each_once(keys, tensors, change)
+    def _edge(self, side: str, key: Key, tensor: Tensor) -> Tensor:
+        back = self.back(side, key, tensor) if needs_gradient(tensor) else None
+        return tensor if back is None else edge(tensor, back)
 
 
 def _in_order(parts: list[Back]) -> Back:
@@ -116,14 +114,43 @@ class UntilBackward:
 class RuleStation(Shared):
     """Runs every `rewrite` of one module."""
 
+    def __init__(self, name: str, module: nn.Module, depth: int) -> None:
+        super().__init__(name, module, depth)
+        self._constant: Plan | None = None
+        self.in_graph = False
+        """Set by each run of a compiled graph that holds these rules."""
+        TRACED.add(self)
+
+    def as_now(self) -> Callable[[], AbstractContextManager[None]]:
+        """Return a context in which a graph finds the rules and their settings as they are now."""
+        rules = [r for entry in self.entries for c in entry.chains.values() for r in c.refillable]
+        settings = [(rule, rule.bound().settings) for rule in rules]
+        return functools.partial(self._as_then, self.entries, settings)
+
+    @contextmanager
+    def _as_then(self, entries: tuple[Rules, ...], settings: list[Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            self.hold()
+            stack.callback(self.release)
+            swaps = [(self, "entries", entries), *((r, "settings", s) for r, s in settings)]
+            for owner, name, value in swaps:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            yield
+
     def plan(self) -> Plan:
-        for entry in self.entries:
+        entries, plan = self.entries, self._constant
+        if plan is not None and plan.entries is entries and not is_taping():
+            return plan
+        for entry in entries:
             entry.ran = True
-        return Plan(self.entries)
+        plan = Plan(entries)
+        if not is_taping() and all(c.constant for e in entries for c in e.chains.values()):
+            self._constant = plan
+        return plan
 
     def trace(self, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for entry in self.entries:
-            entry.mark()
+        effect(_mark, self)
         return self.perform(Plan(self.entries), Run.ONLY, proceed, args, kwargs)
 
     def perform(
@@ -131,11 +158,17 @@ class RuleStation(Shared):
     ) -> Any:
         if run is not Run.EARLY and not torch.is_grad_enabled():
             return proceed(args, kwargs)
-        if plan.has("params"):
+        if "params" in plan.sides:
             back_for = functools.partial(plan.back, "params")
             edges = ParameterEdges(self.module, self.label, back_for, run is Run.EARLY)
             proceed = functools.partial(edges.around, proceed)
         return cross(_Ruled(self.label, plan, run), proceed, args, kwargs)
+
+
+def _mark(station: RuleStation) -> None:
+    station.in_graph = True
+    for entry in station.entries:
+        entry.ran = True
 
 
 class _Ruled(Visit):
@@ -145,14 +178,14 @@ class _Ruled(Visit):
     def inputs(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], keys: list[Key], tensors: list[Tensor]
     ) -> Sequence[Tensor]:
-        if not self.plan.has("inputs"):
+        if "inputs" not in self.plan.sides:
             return tensors
         if not tensors:
             warn_of_opaque(self.label, "inputs", [*args, *kwargs.values()])
         return self.plan.edges("inputs", self.run, keys, tensors)
 
     def outputs(self, output: Any, keys: list[Key], tensors: list[Tensor]) -> Sequence[Tensor]:
-        if not self.plan.has("outputs"):
+        if "outputs" not in self.plan.sides:
             return tensors
         if not tensors:
             warn_of_opaque(self.label, "outputs", [output])

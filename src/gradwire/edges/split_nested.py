@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import get_gradient_edge
@@ -12,11 +11,13 @@ from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError
 from gradwire.core.private.aliasing import keeps_graph, next_node_number, node_number
 from gradwire.edges.boundary import cross
+from gradwire.edges.detours import detour
 from gradwire.edges.labels import Label
 from gradwire.edges.lens import call_through
 from gradwire.edges.nests import Key, index_of
 from gradwire.edges.nodes import Back, edge
 from gradwire.edges.params import ParameterEdges
+from gradwire.edges.saved import Saved
 from gradwire.edges.station import Station
 from gradwire.edges.visit import Visit, each_once
 
@@ -31,7 +32,12 @@ def run(
     """Call the layer on aliases, and stand one node for its whole graph."""
     frame = ParameterEdges(station.module, station.label, lambda key, parameter: _whole)
     visit = _Nested(station.label, frame, back_for)
-    return cross(visit, lambda a, k: call_through(frame, proceed, a, k), args, kwargs)
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with visit.saved.collecting():
+            return call_through(frame, proceed, args, kwargs)
+
+    return cross(visit, call, args, kwargs)
 
 
 def _whole(grad: Tensor) -> Tensor:
@@ -44,7 +50,7 @@ class _Nested(Visit):
     ) -> None:
         self.label, self.back_for, self.module = label, back_for, next(iter(frame.owners))
         self.parameters, self.stand_ins = frame.sources, frame.aliases  # filled as the layer runs
-        self.start = next_node_number()
+        self.start, self.saved = next_node_number(), Saved()
         self.sources: list[Tensor] = []
         self.ends: list[Any] = []
 
@@ -73,7 +79,7 @@ class _Nested(Visit):
         roots = [get_gradient_edge(tensor) for tensor in inside]
         self._check([root.node for root in roots], {end.node for end in ends})
         backs = [self.back_for(keys[at], tensors[at]) for at in own]
-        inner = (roots, backs, ends[: len(self.ends)], ends[len(self.ends) :])
+        inner = (roots, backs, ends[: len(self.ends)], ends[len(self.ends) :], self.saved)
         done = _Twice.apply(inner, outputs, *self.sources, *self.parameters) if own else ()
         return [t if (at := index_of(t, outputs)) < 0 else done[at] for t in tensors]
 
@@ -108,18 +114,12 @@ class _Twice(Function):
                 "A second backward reached a layer whose graph the first one freed. Pass "
                 "retain_graph=True to the first."
             )
-        roots, backs, inputs, parameters = ctx.inner
+        roots, backs, inputs, parameters, saved = ctx.inner
         arrived = [(r, b, g) for r, b, g in zip(roots, backs, grads, strict=True) if g is not None]
         starts = [root for root, _, _ in arrived]
-        higher = torch.is_grad_enabled()
-
-        def through(ends: list[Any], given: list[Tensor]) -> Sequence[Tensor | None]:
-            if not ends or not starts:
-                return [None] * len(ends)
-            return torch.autograd.grad(starts, ends, given, True, higher, allow_unused=True)
-
-        to_inputs = through(inputs, [grad for _, _, grad in arrived])
-        to_parameters = through(parameters, [back(grad) for _, back, grad in arrived])
+        with saved.unpacked():
+            to_inputs = detour(starts, inputs, [grad for _, _, grad in arrived])
+            to_parameters = detour(starts, parameters, [back(grad) for _, back, grad in arrived])
         if not keeps_graph():
             ctx.inner = None  # frees the layer's graph, unless a second derivative still needs it
         return None, None, *to_inputs, *to_parameters

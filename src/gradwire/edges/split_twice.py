@@ -103,10 +103,17 @@ def run(
                 "tensors, or put the rule on another layer."
             )
     keys, given = find_in_call(args, kwargs)
+    state = _attributes(module)
     spare = iter(each_once(keys, given, lambda key, tensor: tensor.detach().clone()))
     copied = mirror(args, spare), mirror(kwargs, spare)
     with nullcontext() if tracing else _same_draws(given):
         shadow = call_through(_Mapped(module, stores.BUFFERS, torch.clone), proceed, *copied)
+    if any(t.requires_grad and index_of(t, state) < 0 for t in _attributes(module)):
+        raise GradwireError(
+            f"Under routing and torch.compile, outputs_for_params runs {station.label} twice, but "
+            "it keeps a result as an attribute, which would get half of its gradients. Return that "
+            "tensor from the layer."
+        )
     output = call_through(_Mapped(module, stores.PARAMETERS, _cut), proceed, args, kwargs)
     (keys, outputs), shadows = find(output), find(shadow)[1]
 
@@ -121,6 +128,12 @@ def run(
         return tensor + across([twin], lambda ts, whole: [_Share.apply(ts[0], back)])[0]
 
     return put(output, iter(each_once(keys, outputs, join)))
+
+
+def _attributes(module: Any) -> list[Tensor]:
+    """List the tensors in a layer's own attributes, apart from PyTorch's stores and caches."""
+    own = [value for name, value in module.__dict__.items() if name not in stores.MANAGED]
+    return find(own)[1]
 
 
 def _same_draws(tensors: list[Tensor]) -> Any:

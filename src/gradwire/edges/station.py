@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import Enum
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from gradwire.core.calls import Proceed, intercept
 from gradwire.core.private.aliasing import backward_id, in_recomputation
-from gradwire.core.private.tracing import inline_only, set_frame_compiler
+from gradwire.core.private.tracing import inline_only, make_room, set_frame_compiler
 from gradwire.core.replay import carry
 from gradwire.edges import lens
 from gradwire.edges.labels import Label
@@ -41,6 +41,8 @@ class _State(threading.local):
 
 _STATE = _State()
 _lock = threading.RLock()
+TRACED: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The stations whose decisions a compiled graph makes for itself, and so leaves off the tape."""
 
 
 class Station:
@@ -100,11 +102,13 @@ class Station:
         compiler = None
         try:  # which also stops Dynamo from splitting the call at a graph break
             if torch.compiler.is_dynamo_compiling():
+                make_room()
                 return self.trace(proceed, args, kwargs)
             compiler = set_frame_compiler(None)
             if compiler is not None:
                 proceed = _compiled_by(compiler, proceed)
-            plan, run = self.next_plan()
+            # An exported program is a copy of the model, and copies are plain.
+            plan, run = (None, Run.ONLY) if torch.compiler.is_exporting() else self.next_plan()
             if plan is None:
                 return proceed(args, kwargs)
             return self.perform(plan, run, proceed, args, kwargs)
@@ -144,13 +148,17 @@ class _Tape:
     def __init__(self, args: tuple[Any, ...], reentrant: bool) -> None:
         self.entries: list[Entry] = []
         self.reentrant = reentrant
+        self.compiled: list[Callable[[], AbstractContextManager[Any]]] = []
 
     @contextmanager
     def first_run(self) -> Iterator[None]:
         state = _STATE
         run = Run.EARLY if self.reentrant and state.reading is None else state.run
+        for station in () if state.writing else list(TRACED):
+            station.in_graph = False
         with _running(run, (*state.writing, self.entries), state.reading):
             yield
+        self.compiled = [station.as_now() for station in list(TRACED) if station.in_graph]
 
     @contextmanager
     def rerun(self, args: tuple[Any, ...]) -> Iterator[None]:
@@ -162,6 +170,8 @@ class _Tape:
                 if isinstance(station, Station):
                     station.hold()
                     stack.callback(station.release)
+            for restored in self.compiled:
+                stack.enter_context(restored())
             stack.enter_context(_running(Run.LATE if self.reentrant else Run.SPARE, (), reading))
             yield
 
@@ -185,6 +195,11 @@ def replayed(who: Any, decide: Callable[[Run], Any]) -> Any:
     for entries in state.writing:
         entries.append((who, plan))
     return plan
+
+
+def is_taping() -> bool:
+    """Whether this thread is in the first run of a checkpoint."""
+    return bool(_STATE.writing)
 
 
 def is_replaying() -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import RuleError
-from gradwire.edges.boundary import cross
+from gradwire.edges.boundary import onto
 from gradwire.edges.chain import Chain, Rule, check_scaler
 from gradwire.edges.labels import TAP
 from gradwire.edges.nests import Key
@@ -52,12 +52,8 @@ def tap(tensor: Tensor, rule: Rule, *, scaler: torch.amp.GradScaler | None = Non
         back = replayed(tap, decide)
     if back is None or not wanted:
         return tensor
-    tapped: Tensor = cross(_Tap(back), _first, (tensor,), {})
+    tapped: Tensor = onto(_Tap(back), tensor)
     return tapped
-
-
-def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return args[0]
 
 
 class _Tap(Visit):

@@ -60,6 +60,8 @@ def put_in_call(
     args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the arguments with `tensors` in place of their own."""
+    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor):
+        return (tensors[0],), kwargs
     new = iter(tensors)
     return put(args, new), put(dict(kwargs), new) if kwargs else kwargs
 

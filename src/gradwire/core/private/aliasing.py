@@ -29,6 +29,27 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
+def alias_of(tensor: Tensor) -> Tensor:
+    """Return a tensor of the same kind and attributes, on the same memory, that is not a view."""
+    alias = tensor.detach()
+    if type(alias) is not Tensor and _base(alias) is not None:  # `__torch_function__` made a view
+        alias = Tensor._make_subclass(type(alias), alias)
+    if tensor.__dict__:
+        own = vars(alias)
+        own.update({k: v for k, v in vars(tensor).items() if k not in own and "_gradwire" not in k})
+    return alias
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether the tensor is of a subclass that runs its own kernels, as `DTensor` is."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def pass_for_parameter(alias: Tensor) -> None:
+    """Make `isinstance(alias, nn.Parameter)` true."""
+    vars(alias)["_is_param"] = True
+
+
 def memory_of(tensor: Tensor) -> int:
     """Return a number that names a plain tensor's memory, or 0 for any other kind of tensor."""
     with unobserved():
@@ -53,8 +74,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def direct_apply(function: type[Function]) -> Callable[..., Any]:
-    """Return `function.apply` without its Python wrapper, which only `torch.func` needs."""
-    apply: Callable[..., Any] = super(Function, function).apply  # type: ignore[attr-defined]
+    """Return `function.apply` without the Python wrappers around its forward and backward.
+
+    Only `torch.func` needs the first, and only a function that defines `vjp` the second.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+    apply: Callable[..., Any] = super(Function, function).apply  # type: ignore[misc]
     return apply
 
 
@@ -64,6 +89,9 @@ def adopt(tensor: Tensor, twin: Tensor) -> None:
     while _C._functorch.is_functorch_wrapped_tensor(layers[-1]):
         layers.append(_C._functorch.get_unwrapped(layers[-1]))
     before = [version(layer) for layer in layers]
+    plain = len(layers) == 1 and tensor.layout is torch.strided and not tensor.is_nested
+    if plain and (tensor.shape, tensor.stride()) != (twin.shape, twin.stride()):
+        tensor.as_strided_(twin.size(), twin.stride(), twin.storage_offset())  # as after `t_()`
     tensor.copy_(twin)
     _C._autograd._unsafe_set_version_counter(layers, before)
     tensor.grad_fn  # noqa: B018  A view notes the version at which its history was last read.
@@ -76,9 +104,10 @@ def allow_in_place(view: Tensor) -> None:
 
 def version_witness(tensor: Tensor) -> Tensor:
     """Return a tensor that shares this one's version but keeps none of its memory alive."""
-    witness = tensor.detach()
-    if type(witness) is Tensor and witness.layout is torch.strided and not witness.is_nested:
-        witness.data = witness.new_empty(0)
+    with _C._DisableFuncTorch():
+        witness = tensor.detach()
+        if type(witness) is Tensor and witness.layout is torch.strided and not witness.is_nested:
+            witness.data = witness.new_empty(0)
     return witness
 
 

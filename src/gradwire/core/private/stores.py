@@ -1,5 +1,6 @@
 """Where a module keeps its parameters and buffers."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from gradwire.core.private.compiler import with_side_effects
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
+MANAGED = (PARAMETERS, BUFFERS, "_modules", "_flat_weights")
+"""The attributes in which PyTorch itself keeps a module's tensors and children."""
 
 
 @contextmanager
@@ -48,6 +51,17 @@ def swapped(
 def _fill(places: list[tuple[Any, str, Tensor]]) -> None:
     for tensors, name, tensor in places:
         tensors[name] = tensor
+
+
+def awaits_forward_hooks(module: nn.Module) -> bool:
+    """Whether forward hooks will get the output of the module's `forward` that is running."""
+    if not (module._forward_hooks or nn.modules.module._global_forward_hooks):
+        return False
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals is not vars(nn.modules.module):
+        frame = frame.f_back
+    called = frame is not None and frame.f_code.co_name == "inner"
+    return called and frame.f_locals["self"] is module and frame.f_locals["result"] is None
 
 
 def forward_is_the_class_s(module: nn.Module) -> bool:

@@ -1,17 +1,21 @@
 """Learn from Dynamo what it knows of a tensor, and keep it out of eager code."""
 
+import functools
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from gradwire.core.private.compiler import constant
+from gradwire.core.private.compiler import constant, with_side_effects
 
 F = TypeVar("F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
 _seen = threading.local()
+_HEADROOM = 700
 
 set_frame_compiler: Callable[[Any], Any] = _frames.set_eval_frame
 """Set what compiles this thread's new frames (`None`: nothing), and return what did before."""
@@ -74,9 +78,56 @@ def refuse_if_they_part(source: Tensor, copy: Tensor, error: Callable[[None], Ex
     comptime(_guard)
 
 
+def _deepen(context: Any) -> None:
+    depth, limit = sum(1 for _ in traceback.walk_stack(None)), sys.getrecursionlimit()
+    if limit < depth + _HEADROOM:
+        tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        tracer.output.add_cleanup_hook(functools.partial(sys.setrecursionlimit, limit))
+        sys.setrecursionlimit(depth + _HEADROOM)
+
+
+def make_room() -> None:
+    """Raise Python's recursion limit until Dynamo is done: it takes ten frames to trace one."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_deepen)
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fail when the graph runs unless `condition` holds, without waiting for the device."""
     torch._assert_async(condition, message)
+
+
+@functools.cache
+def _define_snapshot() -> None:
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    torch.library.custom_op("gradwire::snapshot", copy, mutates_args=()).register_fake(copy)
+
+
+@constant
+def _define_ops() -> None:
+    _define_snapshot()
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """Copy a tensor's values. A compiler would drop a `clone`, and read the tensor later."""
+    if not torch.compiler.is_dynamo_compiling():
+        return tensor.detach().clone()
+    _define_ops()
+    copied: Tensor = torch.ops.gradwire.snapshot(tensor.detach())
+    return copied
+
+
+def keep_in_forward(holder: Any, values: list[Any]) -> None:
+    """Make values outputs of the graph. What only backward needs is otherwise computed there."""
+    if torch.compiler.is_dynamo_compiling():
+        with_side_effects(_keep)(holder, values)
+
+
+def _keep(holder: Any, values: list[Any]) -> None:
+    holder.kept_in_forward = values
 
 
 def leave_to_eager(reason: str) -> None:

@@ -1,0 +1,74 @@
+import copy
+import functools
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+import gradwire as gw
+from gradwire.core.calls import Depth, intercept
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
+
+
+def appending(letter):
+    return lambda proceed, args, kwargs: proceed((args[0] + letter,), kwargs)
+
+
+def test_interceptors_nest_by_depth_then_by_age_and_leave_in_any_order():
+    module = nn.Identity()
+    before = dict(vars(module))
+    places = {"b": Depth.RULES, "a": Depth.ROUTING, "c": Depth.RULES}
+    undo = {letter: intercept(module, appending(letter), at) for letter, at in places.items()}
+    assert module("") == "abc"
+    for letter, left in (("b", "ac"), ("b", "ac"), ("a", "c"), ("c", "")):
+        undo[letter]()
+        assert module("") == left
+    assert vars(module) == before
+
+
+def test_a_call_keeps_the_interceptors_that_it_started_with():
+    module = nn.Identity()
+    intercept(module, lambda proceed, *call: undo() or proceed(*call), 0)
+    undo = intercept(module, appending("a"), 1)
+    assert [module(""), module("")] == ["a", ""]
+
+
+def test_the_signature_stays_readable():
+    module = nn.MultiheadAttention(1, 1)
+    before = inspect.signature(module.forward)
+    intercept(module, appending("a"), 0)
+    assert inspect.signature(module.forward) == before
+
+
+def test_another_librarys_forward_stays_whether_it_came_before_or_after():
+    module = nn.Identity()
+    module.forward = earlier = lambda text: text + "<"
+    undo = intercept(module, appending("a"), 0)
+    assert module("") == "a<"
+    undo()
+    assert module.forward is earlier
+
+    undo = intercept(module, appending("a"), 0)
+    module.forward = lambda text, inner=module.forward: inner(text + ">")
+    assert module("") == ">a<"
+    undo()
+    assert module("") == "><"
+
+
+def test_a_copy_made_through_another_wrapper_is_plain():
+    module = nn.Identity()
+    intercept(module, appending("a"), 0)
+    module.forward = functools.partial(module.forward)
+    assert (module(""), copy.deepcopy(module)("")) == ("a", "")
+
+
+def test_torchscript_is_refused_with_the_alternative():
+    with pytest.raises(gw.GradwireError, match="eager model"):
+        intercept(torch.jit.script(nn.ReLU()), appending("a"), 0)
+    model = nn.Sequential(nn.ReLU())
+    intercept(model[0], appending("a"), 0)
+    with pytest.raises(gw.GradwireError, match="deep copy"):
+        torch.jit.script(model)
+    assert torch.jit.script(copy.deepcopy(model))(torch.ones(1)) == 1
