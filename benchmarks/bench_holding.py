@@ -65,5 +65,5 @@ def main() -> None:
     }
     plain = training(lambda model: None, ids)
     steps = {name: training(attach, ids) for name, attach in ways.items()}
-    compare("Holding: GPT-2, forward, backward and AdamW", plain, steps, rounds=7)
+    compare("Holding: GPT-2, forward, backward and AdamW", plain, steps)
     compare_memory("Holding", plain, dict(list(steps.items())[:3:2]))

@@ -132,6 +132,7 @@ def test_a_moving_hold_resumes_under_the_trainer(kind, tmp_path):
         options = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 0.01} | options
         options = s.arguments(tmp_path, max_steps=4, per_device_train_batch_size=2, **options)
         trainer = Trainer(model, options, r.collator(), r.rows(8), r.rows(), callbacks=[Move])
+        trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
         checkpoint_hold(trainer, hold)
         trainer.train(resume)
         held = copy.deepcopy(model.state_dict())
@@ -141,8 +142,9 @@ def test_a_moving_hold_resumes_under_the_trainer(kind, tmp_path):
     whole = train(None)
     torch.testing.assert_close(train(str(tmp_path / "checkpoint-2")), whole, rtol=0, atol=0)
 
-    # The worst model, which is the earlier one, must come back with its own region.
-    best = {"load_best_model_at_end": True, "greater_is_better": True}
+    # The earlier model counts as the best, and must come back with its own region.
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "step"}
+    best["greater_is_better"] = False
     held, _ = train(None, eval_strategy="steps", eval_steps=2, **best)
     saved = type(r.gpt2()).from_pretrained(tmp_path / "checkpoint-2").state_dict()
     torch.testing.assert_close(held, saved, rtol=0, atol=0)

@@ -1,11 +1,13 @@
 """Attributes set on a user's module that its copies and pickles leave behind."""
 
 import copy
+import warnings
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from torch import nn
 
-from gradwire.core.errors import GradwireError
+from gradwire.core.errors import GradwireError, GradwireWarning
 from gradwire.core.private.modules import REPLICATE
 
 _MISSING: Any = object()
@@ -42,6 +44,13 @@ class _Overlay:
         return state
 
     def __call__(self) -> Any:
+        if get_spawning_popen() is not None:  # a copy that the user may not know of
+            warnings.warn(
+                "A model that gradwire is attached to is being sent to a spawned process, which "
+                "gets a plain copy: no routes, rules or holds. Attach them in that process.",
+                GradwireWarning,
+                stacklevel=1,
+            )
         state = type(self.module).__getstate__(self.module)
         return self.plain(state) if isinstance(state, dict) else state
 

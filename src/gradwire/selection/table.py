@@ -55,6 +55,13 @@ _FUSED: dict[str, Entry] = {
         {"qkv_proj": "qkv"}, "o_proj", block.config.num_attention_heads
     ),
     "transformers.Phi3MLP": MLPLayout("gate_up_proj", "down_proj", fused=2),
+    "transformers.BloomAttention": lambda block: AttentionLayout(
+        {"query_key_value": "qkv"}, "dense", block.num_heads, interleaved=True
+    ),
+    "transformers.ModernBertAttention": lambda block: AttentionLayout(
+        {"Wqkv": "qkv"}, "Wo", block.config.num_attention_heads
+    ),
+    "transformers.ModernBertMLP": MLPLayout("Wi", "Wo", fused=2),
     "transformers.MixtralExperts": _EXPERTS,
     "transformers.MixtralSparseMoeBlock": MLPLayout(
         "experts.gate_up_proj", "experts.down_proj", fused=2

@@ -117,14 +117,12 @@ class _Routing(Handle):
         of = None if self._tokens == self._main else read(self._tokens, inputs)
         with self._routes.batch(self._routing, inputs, of):
             loss = inner(model, {key: inputs[key] for key in keys}, *args, **kw)
-        if _will_log(self._trainer):
-            self._figures = figures(self._router, self._trainer.accelerator.scaler)
+        scaler = self._trainer.accelerator.scaler
+        self._figures = figures(self._router, scaler) if _will_log(self._trainer) else {}
         return loss
 
     def _log(self, inner: Callable[..., Any], logs: dict[str, Any], *args: Any, **kw: Any) -> Any:
-        if "loss" in logs:
-            logs, self._figures = logs | self._figures, {}
-        return inner(logs, *args, **kw)
+        return inner(logs | self._figures if "loss" in logs else logs, *args, **kw)
 
 
 def _check_parallelism(trainer: Any) -> None:
