@@ -76,7 +76,7 @@ def test_routing_by_a_key_of_the_batch(run, tmp_path):
 
 @pytest.mark.parametrize("attach_first", [True, False])
 def test_a_rule_comes_and_goes_under_the_trainers_own_autocast(attach_first, tmp_path):
-    """Accelerate puts its autocast on the model as an instance-level `forward`, as gradwire does."""
+    """Accelerate autocasts through an instance-level `forward`, which gradwire uses too."""
     model = r.gpt2()
     options = s.arguments(tmp_path, max_steps=1, bf16=True, learning_rate=0)
 

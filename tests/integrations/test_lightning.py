@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -127,7 +128,7 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
 
 
-@pytest.mark.parametrize("way", ["lbfgs", "manual", "compiled", "resumed"])
+@pytest.mark.parametrize("way", ["lbfgs", "manual", "compiled", "resumed", "tuned"])
 @pytest.mark.usefixtures("float64")
 def test_whole_runs(way, tmp_path):
     optimizer = (lambda p: torch.optim.LBFGS(p, lr=0.1, max_iter=3)) if way == "lbfgs" else sgd
@@ -141,7 +142,10 @@ def test_whole_runs(way, tmp_path):
         trainer.save_checkpoint(checkpoint := tmp_path / "half.ckpt")
         assert b"gradwire" not in checkpoint.read_bytes()
         task = Regression(optimizer)
-    trainer = lightning_trainer(tmp_path, callbacks=route_first(task), max_epochs=2)
+    logging = {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1}
+    trainer = lightning_trainer(tmp_path, callbacks=route_first(task), max_epochs=2, **logging)
+    if way == "tuned":
+        assert Tuner(trainer).lr_find(task, pairs(), num_training=3, update_attr=False).results
     model = torch.compile(task, backend="aot_eager") if way == "compiled" else task
     trainer.fit(model, pairs(), ckpt_path=checkpoint)
     torch.testing.assert_close(task.state_dict(), reference.state_dict())

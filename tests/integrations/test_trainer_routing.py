@@ -210,7 +210,8 @@ def test_resuming_is_exact_and_the_saved_model_needs_no_gradwire(tmp_path):
         import torch, transformers
         model = transformers.GPT2LMHeadModel.from_pretrained("checkpoint-3")
         torch.testing.assert_close(model.state_dict(), torch.load("expected.pt"), rtol=0, atol=0)
-        assert torch.load("checkpoint-3/training_args.bin", weights_only=False).remove_unused_columns
+        arguments = torch.load("checkpoint-3/training_args.bin", weights_only=False)
+        assert arguments.remove_unused_columns
     """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=300)
 
@@ -308,4 +309,8 @@ def test_bad_trainers_and_data(tmp_path):
         with pytest.raises(gw.RoutingError, match=message):
             trainer.train()
     with pytest.raises(gw.RoutingError, match="already routed"):
+        route_trainer(trainer, split, **LABELS)
+    trainer = trainer_for(model, r.rows(), tmp_path)
+    trainer.args._n_gpu = 2  # as in one process that sees two GPUs
+    with pytest.raises(gw.RoutingError, match="DataParallel"):
         route_trainer(trainer, split, **LABELS)

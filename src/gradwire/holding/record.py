@@ -80,7 +80,7 @@ class Record:
 
     def successors(self) -> list[Tensor]:
         """List the parameters that have taken over from the tensor, as under weight norm."""
-        found = [
+        found: list[Tensor] = [
             parameter
             for module, attribute in self.places
             if parameter_at(module, attribute) is None

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradwire.core.errors import GradwireError, RoutingError
 from gradwire.core.extras import require
+from gradwire.core.handles import Handle
 from gradwire.holding import Hold
 from gradwire.integrations.announcing import announce
 from gradwire.integrations.routes import Routes, Source, Sources, figures, unsupported
@@ -46,7 +47,7 @@ class _Logging(pl.Callback):  # type: ignore[misc]
     def on_exception(self, *_: Any, **__: Any) -> None:
         self._undo.close()
 
-    def on_fit_end(self, *_: Any, **__: Any) -> None:
+    def teardown(self, *_: Any, **__: Any) -> None:
         self._undo.close()
 
 
@@ -89,16 +90,25 @@ class RouteCallback(_Logging):
                 "A router cannot be copied to a spawned process. In its place, give RouteCallback "
                 "a top-level function that takes the module and returns gw.route(...)."
             )
-        return vars(self)
+        return dict(vars(self))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        for name in ("FSDPStrategy", "DeepSpeedStrategy") if stage == "fit" else ():
+        if stage != "fit":
+            return
+        for name in ("FSDPStrategy", "DeepSpeedStrategy"):
             if isinstance(trainer.strategy, getattr(pl.strategies, name)):
                 raise unsupported(name)
+        if not callable(self._given):  # now, since a `Tuner` trains before `on_fit_start`
+            self._attach(trainer, pl_module, self._given)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        given = self._given
-        routing = self._undo.enter_context(given(pl_module)) if callable(given) else given
+        if callable(self._given):
+            routing = self._given(pl_module)
+            if isinstance(routing, Handle):  # anything else is refused next
+                self._undo.callback(routing.remove)
+            self._attach(trainer, pl_module, routing)
+
+    def _attach(self, trainer: Any, pl_module: Any, routing: Router | Split) -> None:
         self._router = self._routes.check(routing, pl_module)
         self._undo.callback(delattr, self, "_router")
 

@@ -74,13 +74,14 @@ class _Routing(Handle):
 
         _routed.add(trainer)
         self._undo.callback(_routed.discard, trainer)
-        for method, around in {
+        methods: dict[str, Callable[..., Any]] = {
             "get_train_dataloader": partial(self._loader, True),
             "get_eval_dataloader": partial(self._loader, False),
             "get_test_dataloader": partial(self._loader, False),
             "training_step": self._step,
             "log": self._log,
-        }.items():
+        }
+        for method, around in methods.items():
             self._undo.callback(surround(trainer, method, around))
 
     def _loader(self, training: bool, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
