@@ -11,7 +11,10 @@ from gradwire.ops.kernel import Gradients, Layer, Needs
 
 
 class Conv(NamedTuple):
-    """`padding` may be `"same"` or `"valid"`. Only a transposed one has `output_padding`."""
+    """`padding` may be `"same"` or `"valid"`. Only a transposed one has `output_padding`.
+
+    PyTorch's backward reads a weight's shape and layout from a tensor: `like` saves making one.
+    """
 
     name: str
     stride: tuple[int, ...]
@@ -20,6 +23,7 @@ class Conv(NamedTuple):
     groups: int
     output_padding: tuple[int, ...] | None
     autocasts: bool = True
+    like: Tensor | None = None
 
     def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         tail: tuple[Any, ...] = (self.dilation, self.groups)
@@ -53,10 +57,12 @@ class Conv(NamedTuple):
             padding = tuple(t // 2 for t in total)
             if any(t % 2 for t in total):  # an odd amount puts the extra zero at the end
                 x = functional.pad(x, [n for t in reversed(total) for n in (0, t % 2)])
+        like = self.like
+        fits = like is not None and like.shape == shape and like.dtype == grad.dtype
         weight = torch.ops.aten.convolution_backward(
             grad,
             x.to(grad.dtype),
-            grad.new_empty(shape),
+            like if fits else grad.new_empty(shape),
             None,
             self.stride,
             padding,

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from gradwire.ops import Kernel
+from gradwire.ops.conv import Conv
 from gradwire.ops.kernel import Gradients, Needs
 from gradwire.ops.linear import Linear
 from gradwire.routing.follow.rows import Rows
-from gradwire.routing.follow.tracks import on_host, together
+from gradwire.routing.follow.tracks import EXAMPLES, along, on_host, together
 from gradwire.routing.picks import Pick, picks, scaled, selected, weighed
 from gradwire.routing.plan import Plan
 from gradwire.routing.shares import Shares
@@ -31,6 +32,8 @@ class LayerSite(NamedTuple):
 
     def gradients(self, plan: Plan, saved: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
         work = _Work(self, plan, *self.kernel.prepare(saved[0], grads[0]))
+        if isinstance(self.kernel, Conv) and saved[1:]:
+            work.kernel = self.kernel._replace(like=saved[1])
         if len(self.weights) == len(self.biases) == 1:
             weight, bias = self.weights[0], self.biases[0]
             if weight.pattern == bias.pattern and (
@@ -74,9 +77,7 @@ class _Work:
             weights = self.weights(region, shares)
             if not on_host(weights) or weights.shape[lead:].numel() != 1:
                 return weights
-            found = picks(
-                weights.reshape(weights.shape[:lead]), self.out_shape[:lead], self.grad.device
-            )
+            found = picks(weights, self.out_shape[:lead], self.grad.device)
             if regular:
                 self.plan.cache[key] = found
         return found
@@ -169,19 +170,23 @@ class _Work:
     def by_table(self, shares: Shares, on_output: bool, needs: Needs) -> Gradients:
         """Weigh each row for each unit, then take one product."""
         assert shares.labels is not None
-        columns = [self.weights(region, shares) for region in shares.regions]
+        rows, shape, track = self.site.rows, tuple(self.out_shape), self.site.rows.example
+        regular = track is not None and track.ids is None and not rows.tokens
+        if track and regular and track.dims == (0,) and shape[0] == track.size * track.inner:
+            # With the examples on an axis of their own, the table needs one line for each.
+            rows, shape = Rows(along(EXAMPLES, 0, track.size)), (track.size, self.count // track.size, shape[-1])
+        columns = [self.plan.weights(r, rows, shape, shares, self.site.op) for r in shares.regions]
         anchor = next((c for c in columns if not c.is_cpu), columns[0])
         columns = list(torch.broadcast_tensors(*(together(c, anchor)[0] for c in columns)))
         table = torch.stack(columns, -1).reshape(*columns[0].shape[:-1], len(columns))
-        lead, device = self.out_shape[:-1], self.grad.device
-        x, grad = self.x.view(*lead, self.x.shape[1]), self.grad.view(self.out_shape)
+        x, grad = self.x.view(*shape[:-1], self.x.shape[1]), self.grad.view(shape)
         side, other = (grad, x) if on_output else (x, grad)
-        weights = table[..., shares.on(shares.labels, table.device)]
+        weights = table.index_select(-1, shares.on(shares.labels, table.device))
         side = weighed(side, weights)
         if needs[0] and not (on_host(other) and other.sum().isfinite()):
             # A zero does not cancel NaN in the other factor, so move such rows' NaN to this one.
             broken = ~other.isfinite().all(-1, keepdim=True)
-            side = side.masked_fill(broken & (weights != 0).to(device), math.nan)
+            side = side.masked_fill(broken & (weights != 0).to(grad.device), math.nan)
             other = other.masked_fill(broken, 0)
         x, grad = (other, side) if on_output else (side, other)
         return self.kernel.gradients(x, grad, self.site.shape, needs)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradwire.core.errors import RoutingError
 from gradwire.ops import Call, Layer, parse
+from gradwire.ops.conv import Conv
 from gradwire.ops.embedding import Embedding
 from gradwire.ops.norms import ChannelNorm
 from gradwire.routing import silence
@@ -118,7 +119,8 @@ def _layer(
         if w.targets or b.targets:
             shape = () if w.value is None else tuple(w.value.shape)
             site = LayerSite(call.name, kernel, rows, shape, w.shares, b.shares)
-            out = tracker.side(site, (x,), (out,), (*w.targets, *b.targets))[0]
+            saved = (x, w.value) if isinstance(kernel, Conv) and w.targets else (x,)
+            out = tracker.side(site, saved, (out,), (*w.targets, *b.targets))[0]
         results.append((pattern, out))
     assert rows is not None
     if len(results) > 1:

@@ -1,5 +1,6 @@
 """Select and scale the rows that teach a region. Excluded rows never enter the arithmetic."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -50,19 +51,20 @@ def picks(weights: Tensor, rows: Shape, device: torch.device) -> list[Pick]:
     """Cover the rows with a non-zero weight. `weights` is on the host and broadcasts to `rows`."""
     total = math.prod(rows)
     # One entry for each stretch of rows that cannot differ, as one example's tokens.
-    varying = max((d + 1 for d in range(weights.ndim) if weights.shape[d] != 1), default=0)
-    if weights.ndim != 1 or not varying:
-        weights = weights.reshape(weights.shape[:varying]).expand(rows[:varying]).reshape(-1)
+    shape = weights.shape
+    varying = max((d + 1 for d, length in enumerate(shape) if length != 1), default=0)
+    if shape[:varying] != rows[:varying]:
+        weights = weights.reshape(shape[:varying]).expand(rows[:varying])
+    weights = weights.reshape(-1)
     if total == 0:
         return []
     each, values = total // len(weights), weights.tolist()
     runs: list[list[int]] = []
-    for i, value in enumerate(values):
-        if value:
-            if runs and runs[-1][1] == i:
-                runs[-1][1] += 1
-            else:
-                runs.append([i, i + 1])
+    end = 0
+    for taken, run in itertools.groupby(values, bool):
+        start, end = end, end + len(list(run))
+        if taken:
+            runs.append([start, end])
     factor = None
     if weights.dtype != torch.bool and not set(values) <= {0, 1}:
         factor = weights.repeat_interleave(each)

@@ -1,6 +1,7 @@
 """What one batch teaches and silences, looked up for the rows of any tensor."""
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,7 @@ class Plan(Ticketed):
         self.ready = False
         self.cache: dict[Any, Any] = {}
         self._on_backward = on_backward
+        self._checked: tuple[Any, ...] = (None,)  # these are replaced, never edited
 
     def measure(self, examples: int, seq: int, tokens: int) -> None:
         """Note an input's lengths, which the weights must match."""
@@ -51,6 +53,8 @@ class Plan(Ticketed):
 
     def check_sizes(self) -> None:
         """Refuse weights whose shape does not fit the inputs, or each other."""
+        if all(map(operator.is_, self._checked, (self.taught, self.silent, self.sizes))):
+            return
         size = self.size()
         for region, (values, seq) in (*self.taught.items(), *self.silent.items()):
             lengths = [(b, t) for b, s, t in self.sizes if s == seq or values.ndim == 1]
@@ -63,6 +67,7 @@ class Plan(Ticketed):
                         f"the batch has {examples} examples{detail}. Give one value for each; if "
                         "examples lie along another axis of the first input, set batch_dim."
                     )
+        self._checked = self.taught, self.silent, self.sizes
 
     def check_complete(self) -> None:
         """Refuse a batch that leaves a region without weights."""
@@ -113,15 +118,29 @@ class Plan(Ticketed):
 
     def spread(self, given: Given, rows: Rows, shape: Shape, shares: Shares, op: str) -> Tensor:
         """Return weights or flags so that they broadcast to a tensor of this tag and shape."""
+        if given.values.ndim == 0:
+            return given.values
+        tracks = (rows.example, *rows.tokens)
+        if torch.compiler.is_dynamo_compiling() or any(t is None or t.ids is not None for t in tracks):
+            return self._spread(given, rows, shape, shares, op)
+        lengths = [shape[d] for track in tracks if track for d in track.dims]
+        key = (id(given), tracks, len(shape), 0 in shape, *lengths)
+        if key not in self.cache:
+            self.cache[key] = self._spread(given, rows, shape, shares, op), given  # keeps the id
+        found: Tensor = self.cache[key][0]
+        return found
+
+    def _spread(self, given: Given, rows: Rows, shape: Shape, shares: Shares, op: str) -> Tensor:
         values = given.values
-        if values.ndim == 0:
-            return values
         who = "" if torch.compiler.is_dynamo_compiling() else f"Parameter {shares.name!r}, in {op},"
         if rows.example is None:
             raise RoutingError(
                 f"{who} cannot tell the examples apart: {rows.fault}. If a tensor has them in "
                 f"order, {MARK}. If this is a penalty, compute it under router.unrouted()."
             )
+        _, dims, inner, size, ids = rows.example
+        if values.ndim == len(dims) == inner == 1 and ids is None and shape[dims[0]] == size:
+            return values.view([size if d in dims else 1 for d in range(len(shape))])
         message = f"{who} reads rows that belong to no one example. If they do, {MARK}."
         index = [self._owners(rows.example, shape, message)]
         if values.ndim == 2:
@@ -154,7 +173,8 @@ class Plan(Ticketed):
         """Return which entries of an op's input may teach a region: by token if the tag has them."""
         if region == FREE or rows.tokens:
             return self.weights(region, rows, shape, shares, op) != 0
-        return self.spread(Given(self._learning(region), 0), rows, shape, shares, op)
+        learning = Given(self._learning(region), 0)
+        return self._spread(learning, rows, shape, shares, op) if learning.values.ndim else learning.values
 
     def check(self, rows: Rows, shape: Shape, shares: Shares, op: str) -> None:
         """Raise now what `weights` would raise in the backward."""
@@ -180,7 +200,9 @@ class Plan(Ticketed):
 
     def learners(self, region: int) -> int:
         """Count the examples that teach a region."""
-        teaches = self._learning(region)
+        teaches = self.taught[region].values
+        if teaches.ndim == 2 or region in self.silent:
+            teaches = self._learning(region)
         return int(teaches.count_nonzero()) * (1 if teaches.ndim else self.size() or 0)
 
     def patterns(self, regions: tuple[int, ...]) -> list[tuple[int, ...]]:

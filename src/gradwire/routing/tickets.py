@@ -1,6 +1,7 @@
 """Python objects that a compiled backward can find again from a tensor input."""
 
 import itertools
+from contextlib import nullcontext
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,7 +20,7 @@ class Ticketed:
 
     def new_ticket(self, owning: bool) -> Tensor:
         """Return a tensor that names this object. If `owning`, any alias of it keeps that alive."""
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             ticket = torch.scalar_tensor(self.number, dtype=torch.int64, device="cpu")
         if owning:
             vars(ticket.untyped_storage())["_gradwire_holder"] = self

@@ -16,7 +16,7 @@ from gradwire.routing import boundary, derived, marks, opening, overwrites
 from gradwire.routing.derived import Derived, Weight
 from gradwire.routing.follow import RULES, unknown
 from gradwire.routing.follow.links import Each, join
-from gradwire.routing.follow.pointwise import BROADCASTING, COPYING, DETACHING, STRETCHING
+from gradwire.routing.follow.pointwise import ARITHMETIC, BROADCASTING, COPYING, DETACHING, STRETCHING
 from gradwire.routing.follow.rows import SHARED, UNKNOWN, Fault, Rows, tensors_in
 from gradwire.routing.follow.shapes import RESHAPING
 from gradwire.routing.follow.tracks import SEVERAL, Shape, Track, filled, on_host
@@ -32,6 +32,7 @@ from gradwire.routing.traced import traced_side
 
 _FIRST_ONLY = COPYING | STRETCHING | RESHAPING
 _ELEMENTWISE = (BROADCASTING | COPYING) - DETACHING
+_ROW_BY_ROW = ARITHMETIC | {"linear"}
 _RESHAPING_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 
 
@@ -94,7 +95,28 @@ class Tracker(Scope):
                 ((ids == SEVERAL).any(), f"{op} mixes examples. {boundary.ALLOW}")
             )
 
+    def _unchanged(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rows | None:
+        """Return the first operand's tag if the result simply has it too: the commonest case."""
+        key, x = self.key, args[0]
+        rows = getattr(x, key, None)
+        if type(rows) is not Rows or self.opaque or not torch.is_grad_enabled():
+            return None
+        for other in (*args[1:], *kwargs.values()) if kwargs else args[1:]:
+            if isinstance(other, Tensor) and (name != "linear" or getattr(other, key, None)):
+                return None
+        if name != "linear":
+            return rows if x.dtype.is_floating_point else None
+        last = x.ndim - 1
+        for track in (rows.example, *rows.tokens):
+            if track is None or last in track.dims:
+                return None
+        return rows if len(args) > 1 and args[1].ndim == 2 else None
+
     def handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in _ROW_BY_ROW and args and (rows := self._unchanged(name, args, kwargs)):
+            out = func(*args, **kwargs)
+            self.tag(out, rows)
+            return out
         if kwargs and kwargs.get("out", True) is None:
             kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         operands = tensors_in(args, kwargs)

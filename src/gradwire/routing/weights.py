@@ -52,7 +52,7 @@ def to_host(
     ]
     given += [_tensor(called.format(name), value, True) for name, value in flags.items()]
     away = {t.device for t in given if not t.is_cpu}
-    copies = [t.to("cpu", non_blocking=True, copy=True) for t in given]
+    copies = [t.clone() if t.is_cpu else t.to("cpu", non_blocking=True) for t in given]
     for device in away:
         torch.accelerator.current_stream(device).synchronize()
     for name, values in zip(weights, copies, strict=False):

@@ -29,6 +29,13 @@ _BROADCASTING = """
 """
 BROADCASTING = frozenset([*_BROADCASTING.split(), *(f"special_{n}" for n in _SPECIAL.split())])
 
+_ARITHMETIC = """
+    add clone contiguous div dropout elu exp gelu hardswish leaky_relu mul neg pow relu relu6 rsqrt
+    sigmoid silu softplus sqrt square sub tanh
+"""
+ARITHMETIC = frozenset(_ARITHMETIC.split())
+"""Common ops that take a real tensor and numbers to a real tensor of the same shape."""
+
 _RANDOM = """
     alpha_dropout bernoulli exponential feature_alpha_dropout gru lstm multinomial native_dropout
     normal poisson random rnn_relu rnn_tanh rrelu scaled_dot_product_attention uniform
