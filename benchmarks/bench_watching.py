@@ -29,19 +29,24 @@ def trainer(build: Callable[[], nn.Module], loss: Callable[[nn.Module], Tensor],
     return step
 
 
+def tensor_bytes() -> int:
+    """Return the size of all live tensors."""
+    gc.collect()
+    return sum(item.nbytes for item in gc.get_objects() if type(item) is Tensor)
+
+
 def long_run() -> None:
     """Print what a run holds in Python objects and in tensors, as it goes on."""
     x = torch.randn(2, 4, device=DEVICE)
     step = trainer(lambda: nn.Linear(4, 4).to(DEVICE), lambda model: model(x).sum(), every=1)
     step()
+    before = tensor_bytes()
     print("\nKept by watching every step of one layer, in KiB")
     tracemalloc.start()
     for count in range(2, 10_001):
         step()
         if count in (1_000, 2_000, 5_000, 10_000):
-            gc.collect()
-            tensors = sum(item.nbytes for item in gc.get_objects() if type(item) is Tensor)
-            size = tracemalloc.get_traced_memory()[0] + tensors
+            size = tensor_bytes() - before + tracemalloc.get_traced_memory()[0]
             print(f"  {f'after {count:,} steps':<58}{size / 1024:6.0f}", flush=True)
     tracemalloc.stop()
 
@@ -56,11 +61,14 @@ def main() -> None:
         return trainer(tiny_mlp, lambda model: model(x).square().mean(), **watch)
 
     plain, watched = gpt(), {"every step": gpt(every=1)}
-    between = {"a step between watched ones": gpt(every=10**9)}
-    ratios = compare("Watching GPT-2", plain, watched | between, rounds=13)
+    others = {
+        "every step, updates=False": gpt(every=1, updates=False),
+        "a step between watched ones": gpt(every=10**9),
+    }
+    ratios = compare("Watching GPT-2", plain, watched | others, rounds=13)
     # A round of fifty steps would take minutes, and is made of just these two kinds.
     mean = (ratios["every step"] + (EVERY - 1) * ratios["a step between watched ones"]) / EVERY
-    print(f"  {f'every={EVERY}, from those two':<58}{mean:7.3f}")
+    print(f"  {f'every={EVERY}, from those two':<58}{mean:6.2f}")
     compare_memory("Watching GPT-2", plain, watched)
     others = {"every step": mlp(every=1), f"every={EVERY}": mlp(every=EVERY)}
     compare("Watching a tiny MLP", mlp(), others, rounds=9, repeat=EVERY)

@@ -241,6 +241,15 @@ def test_units_that_die_late(loss):
     assert ("dead_units", "0") in found(watcher.report())
 
 
+def test_a_nan_does_not_hide_dead_units(loss):
+    model = mlp(2, activation=nn.ReLU)
+    model[0].bias.data[:28] = -100
+    watcher = gw.watch(model)
+    train(model, loss, steps=2)
+    train(model, lambda model: loss(model) * math.nan, steps=2)
+    assert found(watcher.report()) == [("non_finite", "4"), ("dead_units", "0")]
+
+
 def test_one_example_does_not_make_units_dead():
     model = mlp(2, activation=nn.ReLU)
     model[0].bias.data[:] = -0.5

@@ -162,7 +162,7 @@ def test_the_page_draws_offline_and_names_stay_text(report, opened):
     assert "non_finite at 2" in page.inner_text(".finding")
     assert MARKUP in page.locator("tbody td:first-child").all_inner_texts()
     for axis in ("#flow .xtick text", "#heat .ytick text"):
-        assert any(text.endswith(MARKUP[-30:]) for text in page.locator(axis).all_text_contents())
+        assert any(text.endswith(MARKUP[-28:]) for text in page.locator(axis).all_text_contents())
     assert page.locator("img").count() == 0
     drawn = page.evaluate("document.getElementById('flow').data[0].y")
     assert drawn[3] == pytest.approx(report.layers["3"].grad_output_norm)
@@ -171,10 +171,16 @@ def test_the_page_draws_offline_and_names_stay_text(report, opened):
 
 
 def test_the_page_stays_readable_with_a_thousand_layers(opened):
-    model = nn.Sequential(*(nn.LayerNorm(4) for _ in range(1000)))
-    page = opened(report_of(model, lambda model: model(torch.randn(8, 4))[:, 0].sum(), steps=2))
+    layers = [nn.LayerNorm(4) for _ in range(1000)]
+    for layer in layers[::25]:
+        layer.unused = nn.Parameter(torch.ones(1))
+    model, factors = nn.Sequential(*layers), iter([1, math.nan])
+    report = report_of(model, lambda m: m(torch.randn(8, 4))[:, 0].sum() * next(factors), steps=2)
+    page = opened(report)
+    assert (page.locator(".finding").count(), page.locator(".finding:visible").count()) == (41, 5)
+    assert page.evaluate("document.getElementById('flow').data[0].y[999]") == pytest.approx(8**0.5)
     assert page.locator("tbody tr").count() == 1000
-    assert page.evaluate("document.documentElement.scrollHeight") < 2600
+    assert page.evaluate("document.documentElement.scrollHeight") < 3000
     assert page.evaluate("document.documentElement.scrollWidth") <= 1280
     boxes = [tick.bounding_box() for tick in page.locator("#heat .ytick text").all()]
     boxes.sort(key=lambda box: box["y"])

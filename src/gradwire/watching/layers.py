@@ -34,6 +34,13 @@ def within(name: str, outer: str) -> bool:
     return not outer or name == outer or name.startswith(f"{outer}.")
 
 
+def enclosing(name: str) -> Iterator[str]:
+    """Yield the names of the modules around `name`, innermost first."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
 class Member:
     """A watched module, and the modules that hold its parameters."""
 

@@ -143,15 +143,18 @@ class Ledger:
                 self.history, self._stride = self.history[::2], 2 * self._stride
 
     def _note_units(self, step: Step) -> None:
-        for index, live in step.live.items():
-            before = self.quiet.get(index)
-            if live is None:
+        for index, peaks in step.units.items():
+            before, rows = self.quiet.get(index), self.rows.setdefault(index, deque(maxlen=RECENT))
+            if peaks is None:
                 self.quiet[index] = None
-            elif before is None or before.shape != live.shape:
-                self.quiet[index] = (~live).long()
+            elif before is None or before.shape != peaks.shape:
+                self.quiet[index] = (peaks == 0).long()
             else:
-                self.quiet[index] = torch.where(live, 0, before.to(live.device) + 1)
-            self.rows.setdefault(index, deque(maxlen=RECENT)).append(step.rows[index])
+                before = before.to(peaks.device)
+                # A NaN neither revives a dead unit nor kills another.
+                still = (peaks == 0) | (peaks.isnan() & (before >= len(rows)))
+                self.quiet[index] = (before + 1) * still
+            rows.append(step.rows[index])
 
     def _note_order(self, ran: list[int]) -> None:
         """Put the layers that ran in that order. Any other stays behind its predecessor."""

@@ -65,24 +65,27 @@ def _chunks(values: Tensor) -> Iterable[Tensor]:
 def _on_host(values: Tensor, count: int) -> tuple[float, ...] | None:
     """The CPU has nothing to wait for, so it checks afterwards. `None`: the values are extreme."""
     squares = peak = 0.0
-    zeros = count
+    zeros = count - values.numel()
     for chunk in _chunks(values):
-        low, high = torch.aminmax(chunk)
         squares += chunk.dot(chunk).item()
+        low, high = torch.aminmax(chunk)
         peak = max(peak, -low.item(), high.item())
-        zeros -= int(chunk.bool().count_nonzero())  # several times faster than on floats
+        # Counting is slow, above all on floats, and most gradients have no zero.
+        flags = chunk.bool().view(torch.uint8)
+        if not flags.amin().item():
+            zeros += flags.numel() - int(flags.count_nonzero())
     if math.isfinite(squares) and (peak == 0 or _SAFE[0] < peak < _SAFE[1]):
         return (squares, peak, zeros, 0.0, count)
     return None
 
 
-def live_units(grad: Tensor, axis: int, known: Moments) -> Tensor | None:
-    """Return which units along `axis` got any gradient, or `None` if all surely did."""
+def unit_peaks(grad: Tensor, axis: int, known: Moments) -> Tensor | None:
+    """Return the largest magnitude of each unit along `axis`, or `None` if surely none is 0."""
     if isinstance(known, tuple) and known[ZEROS] < grad.numel() // grad.shape[axis]:
         return None
     others = [d for d in range(grad.ndim) if d != axis % grad.ndim]
     sizes = grad.detach().abs()
-    return (sizes.amax(others) if others else sizes) != 0
+    return sizes.amax(others) if others else sizes
 
 
 def squares(tensor: Tensor) -> Tensor | float:

@@ -20,7 +20,7 @@ class Step:
         self.watched, self.scale = watched, scale
         self.edges: list[Sighting] = []
         self.parameters: dict[Hashable, Sighting] = {}
-        self.live: dict[int, Tensor | None] = {}
+        self.units: dict[int, Tensor | None] = {}
         self.rows: dict[int, int] = {}
         self.waking: list[tuple[Collection[int], Tensor]] = []
         self.half = self.compiled = self.taught = False
@@ -82,11 +82,11 @@ class Step:
         plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.is_nested
         if axis is None or not plain or not -grad.ndim <= axis < grad.ndim or not grad.numel():
             return
-        live = measure.live_units(grad, axis, moments)
-        if index in self.live and live is not None:  # the layer was called several times
-            before = self.live[index]
-            live = None if before is None or before.shape != live.shape else before | live
-        self.live[index] = live
+        peaks = measure.unit_peaks(grad, axis, moments)
+        if index in self.units and peaks is not None:  # the layer was called several times
+            before = self.units[index]
+            peaks = None if before is None or before.shape != peaks.shape else before + peaks
+        self.units[index] = peaks
         self.rows[index] = self.rows.get(index, 0) + grad.numel() // grad.shape[axis]
 
     def fold(self, layers: int, forwards: Forwards) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,12 @@
 """The figures that findings are drawn from."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from gradwire.watching.figures import LayerReport, counted, label
-from gradwire.watching.layers import Layer
+from gradwire.watching.layers import Layer, enclosing
 from gradwire.watching.ledger import RECENT, Ledger
 from gradwire.watching.sightings import Side
 
@@ -73,13 +73,6 @@ class Evidence:
         """Name the recent steps."""
         count = min(self.ledger.watched, RECENT)
         return "the watched step" if count == 1 else f"the last {counted(count, 'watched step')}"
-
-
-def enclosing(name: str) -> Iterator[str]:
-    """Yield the names of the modules around `name`, innermost first."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
 
 
 def named(layer: Layer) -> str:

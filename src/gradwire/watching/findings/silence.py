@@ -3,8 +3,8 @@
 import itertools
 
 from gradwire.watching.figures import Finding, counted
-from gradwire.watching.findings.evidence import Evidence, enclosing, named, names
-from gradwire.watching.layers import Layer
+from gradwire.watching.findings.evidence import Evidence, named, names
+from gradwire.watching.layers import Layer, enclosing
 from gradwire.watching.ledger import RECENT
 from gradwire.watching.sightings import Side
 
@@ -81,7 +81,9 @@ def _all_zero(evidence: Evidence, position: int, run: list[Layer]) -> list[Findi
         text += _behind(onward) + cut_off
         return [Finding("dead_units", layer.name, text, _REVIVE, names(victims))]
     text = f"The gradient that reached {named(layer)} was exactly zero in {evidence.span()}."
-    advice = "Look after it for all-zero weights, a factor of 0, a flat op such as round, sign "
+    advice = (
+        "Check what follows for all-zero weights, a factor of 0, a flat op such as round, sign "
+    )
     advice += "or clamp, or a loss that is at its floor."
     return [Finding("no_gradient", layer.name, text + cut_off, advice, names(victims))]
 
@@ -149,7 +151,7 @@ def _cut(evidence: Evidence, lost: list[Layer]) -> list[Finding]:
         if len(run) > 1:
             text += f" The same goes for {counted(len(run) - 1, 'layer')} before it."
         advice = (
-            "Look after it for detach(), no_grad, .data or a new tensor, or an output that the "
+            "Check what follows for detach(), no_grad, .data or a new tensor, or an output that the "
             f"loss does not use. {_IF_MEANT}"
         )
         findings.append(Finding("no_gradient", run[-1].name, text, advice, names(run)))

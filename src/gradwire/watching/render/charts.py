@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from gradwire.core.extras import require
 from gradwire.watching.figures import label
+from gradwire.watching.layers import enclosing
+from gradwire.watching.render.table import rows
 
 if TYPE_CHECKING:
     from gradwire.watching.report import Report
@@ -17,33 +19,42 @@ _NORMS = {
 }
 _RED = "#dc2626"
 _TICKS = 24  # the most layer names that fit along an axis
-_NAME_LENGTH = 36
+_NAME_LENGTH = 30
 _DECADES = 12  # the widest span of the colour scale
 
 
 def flow(report: "Report") -> Any:
-    """Return each layer's norms in the last watched step, by depth."""
+    """Return each layer's norms by depth, in the last step in which all were finite, if any."""
     go = require("plotly.graph_objects", "watch")
     names = [_text(name) for name in report.layers]
+    histories = [layer.history for layer in report.layers.values()]
+    finite = (
+        at
+        for at in reversed(range(len(report.history_steps)))
+        if not any(_flaw(history[key][at]) for history in histories for key in _NORMS)
+    )
+    shown, few = next(finite, -1), len(names) < 200
     figure = go.Figure()
     for key, (title, colour) in _NORMS.items():
-        values = [getattr(layer, key) for layer in report.layers.values()]
+        values = [history[key][shown] for history in histories]
         figure.add_scatter(
             y=[None if _log(value) is None else value for value in values],
             name=title,
             text=names,
-            mode="markers" if key != "grad_output_norm" else "lines+markers",
-            marker={"color": colour, "size": 6 if len(names) < 200 else 3},
+            mode="lines+markers" if key == "grad_output_norm" and few else "markers",
+            marker={"color": colour, "size": 6 if few else 3},
             line={"width": 1.5},
             hovertemplate="%{text}<br>%{y:.3e}",
         )
-    position = {name: i for i, name in enumerate(report.layers)}
-    for finding in report.findings[:_TICKS]:
-        at = position.get(finding.where, position[finding.layers[0]])
-        figure.add_vline(at, line={"color": _RED, "width": 1, "dash": "dot"})
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1}
+    style = {"color": _RED, "width": 1, "dash": "dot"}
+    faulty = [at for at, row in enumerate(rows(report)) if row.kinds]
+    figure.update_layout(shapes=[{**line, "x0": at, "x1": at, "line": style} for at in faulty])
     figure.update_xaxes(**_ticks(report), tickangle=-40, range=[-0.5, len(names) - 0.5])
-    figure.update_yaxes(type="log", exponentformat="e", title="L2 norm")
-    return _finish(figure, 420).update_layout(legend={"orientation": "h", "y": 1.1})
+    axis = f"L2 norm at step {report.history_steps[shown]:,}"
+    figure.update_yaxes(type="log", tickformat=".0e", title=axis)
+    legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
+    return _finish(figure, 420).update_layout(legend=legend, margin={"l": 110})
 
 
 def heat(report: "Report") -> Any:
@@ -109,8 +120,11 @@ def _text(name: str) -> str:
 def _ticks(report: "Report") -> dict[str, Any]:
     names = list(report.layers)
     positions = list(range(0, len(names), math.ceil(len(names) / _TICKS)))
-    short = (n if len(n) <= _NAME_LENGTH else f"…{n[1 - _NAME_LENGTH :]}" for n in names)
-    labels = [_text(name) for name in short]
+    # What all the names start with, such as "model.layers.", tells none apart.
+    shared = (m for m in enclosing(names[0]) if all(n.startswith(f"{m}.") for n in names))
+    start = len(prefix) + 1 if (prefix := next(shared, "")) and len(names) > _TICKS else 0
+    cuts = [max(start, len(name) - _NAME_LENGTH) for name in names]
+    labels = [_text(f"…{n[cut:]}" if cut else n) for n, cut in zip(names, cuts, strict=True)]
     return {"tickvals": positions, "ticktext": [labels[i] for i in positions], "automargin": True}
 
 
