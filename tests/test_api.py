@@ -13,6 +13,7 @@ import gradwire as gw
 from gradwire import watching
 
 PINNED = Path(__file__).with_name("api.txt")
+INTEGRATIONS = [f"gradwire.integrations{part}" for part in ("", ".transformers", ".lightning")]
 
 
 def signature(function):
@@ -23,12 +24,17 @@ def signature(function):
 
 
 def members(name, cls):
-    bases = ", ".join(base.__name__ for base in cls.__bases__ if base is not object)
+    bases = ", ".join(
+        base.__name__
+        for base in cls.__bases__
+        if base.__name__ in gw.__all__ or issubclass(base, Exception)
+    )
     yield f"class {name}({bases})"
     if dataclasses.is_dataclass(cls):
         yield from (f"{name}.{f.name}" for f in dataclasses.fields(cls) if f.name[0] != "_")
     for key, member in sorted(vars(cls).items()):
-        if key.startswith("_"):
+        # Users make the callbacks themselves, and only Lightning calls their other methods.
+        if key != "__init__" if cls.__name__.endswith("Callback") else key.startswith("_"):
             continue
         if isinstance(member, property | functools.cached_property):
             yield f"{name}.{key}"
@@ -50,6 +56,8 @@ def surface():
     lines = [*describe("gradwire", gw)]
     for name in sorted(set(watching.__all__) - set(gw.__all__)):
         lines += describe(f"gradwire.watching.{name}", getattr(watching, name))
+    for name in INTEGRATIONS:
+        lines += describe(name, importlib.import_module(name))
     return lines
 
 
@@ -75,7 +83,8 @@ def test_type_checkers_see_the_names_that_load_at_run_time():
 def test_the_reference_holds_every_name():
     reference = (Path(__file__).parent.parent / "docs/reference.md").read_text("utf-8")
     listed = {line.rpartition(".")[2] for line in reference.splitlines() if line.startswith(":::")}
-    assert {*gw.__all__, *watching.__all__} <= listed
+    modules = [gw, watching, *map(importlib.import_module, INTEGRATIONS)]
+    assert {name for module in modules for name in module.__all__} <= listed
 
 
 def test_importing_loads_no_other_library_and_a_first_use_may_be_compiled():

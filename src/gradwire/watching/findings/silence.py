@@ -151,8 +151,8 @@ def _cut(evidence: Evidence, lost: list[Layer]) -> list[Finding]:
         if len(run) > 1:
             text += f" The same goes for {counted(len(run) - 1, 'layer')} before it."
         advice = (
-            "Check what follows for detach(), no_grad, .data or a new tensor, or an output that the "
-            f"loss does not use. {_IF_MEANT}"
+            "Check what follows for detach(), no_grad, .data or a new tensor, or an output that "
+            f"the loss does not use. {_IF_MEANT}"
         )
         findings.append(Finding("no_gradient", run[-1].name, text, advice, names(run)))
     return findings
