@@ -19,7 +19,9 @@ UNITS = gw.hidden_units("**.mlp", slice(0, 128))
 class Workload:
     """A model and a batch. `region` learns from the first half, and the rest from the other."""
 
-    def __init__(self, model: nn.Module, x: Tensor, losses: Losses, region: Any, rest: Any = gw.REST):
+    def __init__(
+        self, model: nn.Module, x: Tensor, losses: Losses, region: Any, rest: Any = gw.REST
+    ):
         self.model, self.x, self.losses = model, x, losses
         self.regions = {"first": region, "second": rest}
         self.first = torch.arange(len(x), device=DEVICE) < len(x) // 2
@@ -42,7 +44,9 @@ class Workload:
             found = torch.autograd.grad(losses().sum(), wanted, retain_graph=losses is first)
             for p, grad in zip(wanted, found, strict=True):
                 if p in grads:
-                    grad = grads[p].where(self.masks[p], grad) if p in self.masks else grads[p] + grad
+                    grad = (
+                        grads[p].where(self.masks[p], grad) if p in self.masks else grads[p] + grad
+                    )
                 grads[p] = grad
 
     def backward_per_region(self) -> None:
@@ -51,7 +55,9 @@ class Workload:
 
     def split_batch(self) -> None:
         first, second = self.x.chunk(2)
-        self._by_hand(lambda: self.losses(self.model, first), lambda: self.losses(self.model, second))
+        self._by_hand(
+            lambda: self.losses(self.model, first), lambda: self.losses(self.model, second)
+        )
 
     def under(self, attach: Callable[[nn.Module], Callable[[], Any]]) -> Step:
         """Return a step of a copy of the model, in the batch that `attach` makes."""
@@ -96,7 +102,10 @@ def variants(work: Workload) -> dict[str, Step]:
     hard = {name: torch.randperm(8) < 4 for name in scattered}
     real = {name: torch.randn(8) for name in scattered}
     by_token = {name: gw.per_token(torch.randn(8, 128)) for name in work.regions}
-    entries = {"first": gw.entries("**.weight", lambda p: torch.rand_like(p) < 0.5), "second": gw.REST}
+    entries = {
+        "first": gw.entries("**.weight", lambda p: torch.rand_like(p) < 0.5),
+        "second": gw.REST,
+    }
     return {
         "gw.route, real-valued weights per token": work.routed(by_token),
         "gw.isolate, six of eight examples unlabelled": work.under(_isolated),

@@ -34,7 +34,9 @@ class Result(NamedTuple):
 
     def accuracy(self, digits: range) -> tuple[float, float]:
         chosen = (self.digits >= digits.start) & (self.digits < digits.stop)
-        return tuple(100 * right[chosen].float().mean().item() for right in (self.before, self.after))
+        return tuple(
+            100 * right[chosen].float().mean().item() for right in (self.before, self.after)
+        )
 
 
 RETAIN, FORGET = range(5), range(5, 10)
@@ -99,7 +101,9 @@ def draw(results: dict[str, Result], path: Path) -> None:
         axes.set(title=method, xticks=range(10), xlim=(-0.6, 9.5), xlabel="digit (shaded: forget)")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("held-out accuracy %")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 

@@ -84,20 +84,22 @@ def with_silence(model, losses, masks, weights, silence):
 
 
 def assert_same(found, expected, rtol=1e-9):
-    """Hold each parameter to its own gradient's size.
+    """Hold each parameter to its own gradient's size, and return the worst such error.
 
     A gradient that is zero in exact arithmetic, as a key bias's, is all rounding: the floor for
     those is a small multiple of the rounding of the model's largest.
     """
     sizes = {key: float(grad.abs().max()) for key, grad in expected.items()}
     assert max(sizes.values()) > 0
-    wrong = {}
+    wrong, worst = {}, 0.0
     for key, want in expected.items():
         error = float((found[key] - want).abs().max())
         floor = 20 * torch.finfo(want.dtype).eps * max(sizes.values())
         if not error <= max(rtol * sizes[key], floor):
             wrong[key] = f"{error:.1e} of {sizes[key]:.1e}"
+        worst = max(worst, error / max(sizes[key], floor / rtol))
     assert not wrong, wrong
+    return worst
 
 
 def some_weights(size, real):
@@ -117,7 +119,7 @@ def check(model, losses, size, kind="units", real=True, rtol=1e-9, run=None, **o
         with router.batch(weights):
             values = losses(model if run is None else run)
         values.sum().backward()
-    assert_same(gradients(model), expected, rtol)
+    return assert_same(gradients(model), expected, rtol)
 
 
 def check_silence(model, losses, size, kind="units", rtol=1e-9, run=None, **options):
@@ -132,7 +134,7 @@ def check_silence(model, losses, size, kind="units", rtol=1e-9, run=None, **opti
             values = losses(model if run is None else run)
         values.sum().backward()
     torch.testing.assert_close(values, expected_values, rtol=rtol, atol=rtol)
-    assert_same(gradients(model), expected, rtol)
+    return assert_same(gradients(model), expected, rtol)
 
 
 def score(output):

@@ -74,6 +74,28 @@ def test_a_checkpoint_around_the_whole_model(reentrant):
     check(mlp(), lambda m: score(checkpoint(m, x, use_reentrant=reentrant)), N)
 
 
+@flavours
+@pytest.mark.usefixtures("float64")
+def test_weights_as_a_checkpoints_arguments_and_results(reentrant):
+    def body(m, x):
+        def first(t, v):
+            return t * v, (m.w * v).sin(), m.k.detach()
+
+        def second(t, table, constant):
+            inner = checkpoint(lambda u: u.cos() + m.s, table, use_reentrant=reentrant)
+            return t @ table + inner + constant[0], table
+
+        x, table, constant = checkpoint(first, x, m.v, use_reentrant=reentrant)
+        x, table = checkpoint(second, x, table, constant, use_reentrant=reentrant)
+        return x * table
+
+    model, x = Custom(body), torch.randn(N, N, N)
+    for kind in ("whole", "entries"):
+        check(model, lambda m: score(m(x)), N, kind)
+        model.zero_grad()
+        check_silence(model, lambda m: score(m(x)), N, kind)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["transformers Llama", "timm ViT", "nn.Transformer, time-major"])
 def test_autocast(name, dtype):
@@ -82,12 +104,16 @@ def test_autocast(name, dtype):
     exact = per_region(copy.deepcopy(model), losses, masks, weights)
     low = torch.autocast("cpu", dtype)(losses)
     rounded = per_region(model, low, masks, weights)
-    with gw.route(model, regions_of(model, masks), batch_dim=options.get("batch_dim", 0)).batch(weights):
+    with gw.route(model, regions_of(model, masks), batch_dim=options.get("batch_dim", 0)).batch(
+        weights
+    ):
         values = low(model)
     values.sum().backward()
     # No further from float32 than plain autocast is, with room for another order of summation.
     for key, found in gradients(model).items():
-        allowed = 2 * (rounded[key] - exact[key]).norm() + torch.finfo(dtype).eps * exact[key].norm()
+        allowed = (
+            2 * (rounded[key] - exact[key]).norm() + torch.finfo(dtype).eps * exact[key].norm()
+        )
         assert (found - exact[key]).norm() <= allowed, key
 
 

@@ -53,7 +53,14 @@ def test_inductor_compiles_once_however_the_weights_change():
 
 @pytest.mark.parametrize(
     "name",
-    ["transformers Llama", "transformers T5", "transformers BERT", "timm ViT", "timm ResNet", "nn.Transformer, time-major"],
+    [
+        "transformers Llama",
+        "transformers T5",
+        "transformers BERT",
+        "timm ViT",
+        "timm ResNet",
+        "nn.Transformer, time-major",
+    ],
 )
 def test_architectures(name):
     model, losses, options = ZOO[name]()
@@ -62,7 +69,17 @@ def test_architectures(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["transposed weight", "einsum", "elementwise", "class token", "flipped", "two views", "loop", "weights in place", "last token"],
+    [
+        "transposed weight",
+        "einsum",
+        "elementwise",
+        "class token",
+        "flipped",
+        "two views",
+        "loop",
+        "weights in place",
+        "last token",
+    ],
 )
 def test_custom_code_with_silence(name):
     model, x = Custom(BODIES[name]), torch.randn(N, N, N)
@@ -101,7 +118,10 @@ def test_changing_batch_sizes_settle_on_one_dynamic_graph():
     model.body = lambda m, x: (x.transpose(0, 1).flatten(0, 1) @ m.w).view(N, -1, N).transpose(0, 1)
     masks = random_masks(model, ["a", "b"], "units")
     inputs = [torch.randn(size, N, N) for size in (3, 5, 6, 7, 9)]
-    expected = [per_region(model, lambda m, x=x: score(m(x)), masks, some_weights(len(x), True)) for x in inputs]
+    expected = [
+        per_region(model, lambda m, x=x: score(m(x)), masks, some_weights(len(x), True))
+        for x in inputs
+    ]
     counter = CompileCounterWithBackend("aot_eager")
     compiled, router = traced(model, backend=counter), gw.route(model, regions_of(model, masks))
     for x, want in zip(inputs, expected, strict=True):

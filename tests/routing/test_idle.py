@@ -41,7 +41,13 @@ def test_without_it_momentum_moves_an_idle_region():
 
 @pytest.mark.parametrize(
     ("accumulated", "moves"),
-    [([NONE], False), ([0.0], False), ([NONE, NONE], False), ([SOME, NONE], True), ([NONE, SOME], True)],
+    [
+        ([NONE], False),
+        ([0.0], False),
+        ([NONE, NONE], False),
+        ([SOME, NONE], True),
+        ([NONE, SOME], True),
+    ],
 )
 def test_a_region_moves_if_any_accumulated_batch_taught_it(accumulated, moves):
     run = Run(hold_idle=True)

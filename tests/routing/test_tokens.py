@@ -32,19 +32,24 @@ def closed_form(model, run, weights, names):
 
 def tokenwise(model, keep=lambda name: True):
     named = model.named_modules()
-    return [n for n, m in named if (isinstance(m, TOKENWISE) or "Norm" in type(m).__name__) and keep(n)]
+    return [
+        n for n, m in named if (isinstance(m, TOKENWISE) or "Norm" in type(m).__name__) and keep(n)
+    ]
 
 
 @pytest.mark.parametrize("real", [False, True])
 @pytest.mark.parametrize(
-    ("kind", "config"), [("gpt2", {}), ("llama", GROUPED), ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16})]
+    ("kind", "config"),
+    [("gpt2", {}), ("llama", GROUPED), ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16})],
 )
 def test_language_models(kind, config, real):
     model, ids = hf(kind, **config).eval(), torch.randint(3, 40, (B, B))
     weights = 2.0 ** torch.randint(-2, 3, (B, B)) if real else torch.rand(B, B) < 0.5
     names = tokenwise(model, lambda name: "positions" not in name)
     positions = torch.arange(B).repeat(B, 1)
-    expected = closed_form(model, lambda m: score(m(ids, position_ids=positions).logits), weights, names)
+    expected = closed_form(
+        model, lambda m: score(m(ids, position_ids=positions).logits), weights, names
+    )
     with gw.route(model, {"all": names}).batch({"all": gw.per_token(weights)}):
         score(model(ids).logits).sum().backward()
     assert_same(gradients(model), expected)

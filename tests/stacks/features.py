@@ -124,7 +124,9 @@ def by_hand(features):
         grads, arriving = _one_example(p, example["ids"], keep, "rules" in features)
         captured.append(arriving)
         for name, grad in grads.items():
-            weight = torch.where(masks.get(name, torch.tensor(False)), example["units"], example["rest"])
+            weight = torch.where(
+                masks.get(name, torch.tensor(False)), example["units"], example["rest"]
+            )
             changes[name] -= grad * weight if routed else grad
     if "holds" in features:
         changes["head.weight"][[0, 7]] = changes["head.bias"][[0, 7]] = 0

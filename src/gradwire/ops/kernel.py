@@ -24,7 +24,7 @@ class Kernel(Protocol):
         """Count the leading axes, common to input and output, that the op treats one by one."""
 
     def units(self, weight_dim: int) -> tuple[bool, int] | None:
-        """Say which activation axis a weight axis runs along: `(is the output's, negative axis)`."""
+        """Name the activation axis that a weight axis follows: `(the output's?, axis < 0)`."""
 
     def prepare(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         """Do the part of `gradients` that needs the whole batch."""

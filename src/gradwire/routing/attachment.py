@@ -15,8 +15,10 @@ from gradwire.core.local import LOCAL
 from gradwire.core.names import describe, named_modules
 from gradwire.core.private.dispatch import transforms_active
 from gradwire.core.private.modules import is_fsdp_unit
+from gradwire.core.private.reentrant import surround
 from gradwire.core.replay import carry
 from gradwire.core.slots import slots
+from gradwire.routing.crossing import cross
 from gradwire.routing.gates import Gates
 from gradwire.routing.scope import Scope, begin_tracing
 from gradwire.routing.segments import carrier
@@ -98,6 +100,7 @@ def attach(model: nn.Module, setting: Setting) -> Callable[[], None]:
         for module, entrance in entrances.items():
             stack.callback(intercept(module, entrance.call, Depth.ROUTING))
         stack.callback(carry(carrier))
+        stack.callback(surround(cross))
         for gate in setting.gates:
             stack.callback(gate.remove)
             list(gate.leaves())  # guard it from now on

@@ -78,8 +78,8 @@ class Batch:
         if not plan.sizes or not self._open:
             # Following tokens costs time and memory, so it is done only if they may be needed.
             complete = len(plan.taught) == len(plan.names)
-            given = (*plan.taught.values(), *plan.silent.values())
-            tracker.tokens = not complete or any(g.values.ndim == 2 and g.seq == 0 for g in given)
+            every = (*plan.taught.values(), *plan.silent.values())
+            tracker.tokens = not complete or any(g.values.ndim == 2 and g.seq == 0 for g in every)
             tracker.unchecked = None if complete else []
         if self._open:
             self._tag_sequences()
@@ -97,8 +97,8 @@ class Batch:
         if started and not (first and tracker.tokens):
             raise RoutingError(
                 "These per-token weights came after a forward that did not follow their tokens. "
-                "Give them before the forward; or, for the first input's tokens, leave their region "
-                "out of router.batch(...) and assign it afterwards."
+                "Give them before the forward; or, for the first input's tokens, leave their "
+                "region out of router.batch(...) and assign it afterwards."
             )
         if first:
             return 0

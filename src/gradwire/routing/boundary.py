@@ -11,7 +11,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import RoutingError
+from gradwire.core.shards import is_sharded
 from gradwire.ops import Call
+from gradwire.routing.derived import origin
 from gradwire.routing.follow.recurrent import present
 from gradwire.routing.follow.rows import REDUCED, SHARED, UNKNOWN, Fault, Rows
 from gradwire.routing.follow.tracks import EXAMPLES, along, from_grid
@@ -42,6 +44,16 @@ def check_batch_norm(tracker: "Tracker", call: Call) -> None:
             f"{tracker.place('BatchNorm')} is in training mode, so it mixes examples. Call .eval() "
             f"on it, or use GroupNorm or LayerNorm. {ALLOW}"
         )
+
+
+def check_unsharded(tracker: "Tracker", operands: list[Tensor]) -> None:
+    """Refuse a weight that is still split across ranks when it meets the examples."""
+    for tensor in operands:
+        if is_sharded(tensor) and (tag := tracker.weight_of(tensor)) is not None:
+            raise RoutingError(
+                f"Parameter {origin(tag).name!r} is a DTensor in the forward, as under tensor "
+                "parallelism, which routing does not support. Use fully_shard or DDP."
+            )
 
 
 def _leaves(value: Any, path: str, found: list[tuple[str, Any]]) -> list[tuple[str, Any]]:

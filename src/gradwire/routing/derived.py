@@ -7,27 +7,23 @@ and once more for each way of silencing it. The model holds an alias that takes 
 
 from __future__ import annotations
 
-import warnings
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradwire.core.errors import RoutingError
-from gradwire.core.passage import Step
 from gradwire.core.private.dispatch import version_of
 from gradwire.core.private.tracing import traced_version_and_memory
 from gradwire.ops import Call
-from gradwire.ops.norms import RUNNING
-from gradwire.routing.follow import RULES
-from gradwire.routing.follow.pointwise import DETACHING, RANDOM
+from gradwire.routing.follow.pointwise import DETACHING
 from gradwire.routing.follow.rows import left_behind, replaced, tensors_in
 from gradwire.routing.gates import Leaf
+from gradwire.routing.repeating import repeatable
 from gradwire.routing.shares import FREE, Shares
 from gradwire.routing.side import Tie
-from gradwire.routing.sites import Conditions, PartSite, TrapSite, functional
+from gradwire.routing.sites import PartSite, TrapSite
 
 if TYPE_CHECKING:
     from gradwire.routing.tracker import Tracker
@@ -43,14 +39,24 @@ class View(NamedTuple):
     shares: tuple[Shares, ...]
     targets: tuple[Tensor, ...]
 
+    @staticmethod
+    def of(copies: Sequence[tuple[Shares | None, Tensor]]) -> View:
+        """Make a view from equal tensors, each with the claim that its gradient serves."""
+        live = [(claim, t) for claim, t in copies if claim is not None and t.requires_grad]
+        return View(copies[0][1].detach(), tuple(c for c, _ in live), tuple(t for _, t in live))
+
 
 class Derived(NamedTuple):
-    """The tag of such a tensor. `origin` is one of the parameters that it comes from."""
+    """The tag of such a tensor. `origin` is one of the parameters that it comes from.
+
+    `pending` is for a reentrant checkpoint's first run: the claims that its second will have.
+    """
 
     origin: Shares
     silenced: Pattern
     views: dict[Pattern, View]
     version: int
+    pending: tuple[Shares, ...]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return left_behind(self, protocol)
@@ -64,7 +70,7 @@ def origin(tag: Weight) -> Shares:
     return tag.shares if isinstance(tag, Leaf) else tag.origin
 
 
-def silenced(tracker: "Tracker", tags: Sequence[Weight]) -> Pattern:
+def silenced(tracker: Tracker, tags: Sequence[Weight]) -> Pattern:
     """Return the silenced regions that these weights depend on."""
     if not tracker.plan.silent:
         return ()
@@ -88,7 +94,7 @@ def view_of(tensor: Tensor, tag: Weight, pattern: Pattern) -> View:
     return View(value, (tag.shares,), (tag.target,))
 
 
-def _stand_in(tracker: "Tracker", view: View, leaf: bool, region: int | None) -> Tensor:
+def stand_in(tracker: Tracker, view: View, leaf: bool, region: int | None) -> Tensor:
     """Return the view's value, with a gradient that goes to one region only."""
     for shares, target in zip(view.shares, view.targets, strict=True):
         if region in shares.regions and region is not None:
@@ -100,60 +106,14 @@ def _stand_in(tracker: "Tracker", view: View, leaf: bool, region: int | None) ->
     return view.value
 
 
-def _noise_first(func: Any) -> Callable[..., Any]:
-    """Draw a dropout mask once for all the copies."""
-    noise: list[Tensor] = []
-
-    def run(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not noise:
-            noise.append(func(torch.ones_like(x), *args, **kwargs))
-        return x * noise[0]
-
-    return run
-
-
-def _repeatable(func: Any, call: Call, in_place: bool) -> Callable[[Any, Any], Any]:
-    """Return a way to run the op several times with the same draws and one set of side effects."""
-    name = call.name.removesuffix("_")
-    if name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout") and call.args:
-        func, in_place, name = _noise_first(func), False, "mul"
-    unknown = name not in RULES and not torch.compiler.is_dynamo_compiling()
-    drawing = name in RANDOM and (
-        name != "scaled_dot_product_attention" or call.get(4, "dropout_p")
-    )
-    device = tensors_in(call.args, call.kwargs)[0].device
-    conditions = Conditions.now(device, bool(unknown or drawing))
-    stats = 1 if name.startswith("F.") else 3
-    buffers = (
-        [call.get(stats, "running_mean"), call.get(stats + 1, "running_var")]
-        if name in RUNNING
-        else []
-    )
-    runs: list[bool] = []
-
-    def run(args: Any, kwargs: Any) -> Any:
-        if runs:
-            conditions.rewind()
-            if buffers:
-                args, kwargs = replaced(
-                    (args, kwargs), lambda t: t.clone() if any(t is b for b in buffers) else t
-                )
-        runs.append(True)
-        return functional(func, in_place, args, kwargs)
-
-    return run
-
-
-def derive(
-    tracker: "Tracker", func: Any, call: Call, operands: list[Tensor], in_place: bool
-) -> Any:
+def derive(tracker: Tracker, func: Any, call: Call, operands: list[Tensor], in_place: bool) -> Any:
     """Run an op whose operands are weights and constants."""
     looked_up = [(t, tracker.weight_of(t)) for t in operands]
     weights = [(t, tag) for t, tag in looked_up if tag is not None]
     first, touched = origin(weights[0][1]), silenced(tracker, [tag for _, tag in weights])
     recording = torch.is_grad_enabled() and call.name not in DETACHING
     free = recording and any(t.requires_grad and tracker.weight_of(t) is None for t in operands)
-    run = _repeatable(func, call, in_place)
+    run = repeatable(func, call, in_place)
     results: dict[Pattern, list[tuple[Shares | None, Any]]] = {}
     for pattern in tracker.plan.patterns(touched):
         views = [view_of(t, tag, pattern) for t, tag in weights]
@@ -168,31 +128,40 @@ def derive(
             def swap(t: Tensor, views: list[View] = views, region: int | None = region) -> Tensor:
                 for (weight, tag), view in zip(weights, views, strict=True):
                     if weight is t:
-                        return _stand_in(tracker, view, isinstance(tag, Leaf), region)
+                        return stand_in(tracker, view, isinstance(tag, Leaf), region)
                 return t.detach() if t.requires_grad and region != FREE else t
 
             results[pattern].append((claim, run(*replaced((call.args, call.kwargs), swap))))
 
     flat = {p: [(c, tensors_in((out,), {})) for c, out in copies] for p, copies in results.items()}
     shown: list[Tensor] = []
+    pending = _pending([tag for _, tag in weights]) if tracker.recomputable else ()
+    into = call.input if in_place else None
     for n in range(len(flat[()][0][1])):
-        views_n = {p: _view([(c, outs[n]) for c, outs in copies]) for p, copies in flat.items()}
-        shown.append(show(tracker, first, touched, views_n, call.input if in_place else None))
+        views_n = {p: View.of([(c, outs[n]) for c, outs in copies]) for p, copies in flat.items()}
+        shown.append(show(tracker, first, touched, views_n, pending, into))
     if in_place:
         return None if call.name == "setitem_" else call.input
     return replaced(results[()][0][1], lambda _: shown.pop(0))
 
 
-def _view(copies: list[tuple[Shares | None, Tensor]]) -> View:
-    live = [(claim, t) for claim, t in copies if claim is not None and t.requires_grad]
-    return View(copies[0][1].detach(), tuple(c for c, _ in live), tuple(t for _, t in live))
+def _pending(tags: list[Weight]) -> tuple[Shares, ...]:
+    """Return the claims that a result would have if gradients were being recorded."""
+    found: list[Shares] = []
+    for tag in tags:
+        if isinstance(tag, Derived):
+            found += [*tag.views[()].shares, *tag.pending]
+        elif tag.target is not None:
+            found += [tag.shares.alone[region] for region in tag.shares.regions]
+    return tuple({shares.regions: shares for shares in found}.values())
 
 
 def show(
-    tracker: "Tracker",
+    tracker: Tracker,
     first: Shares,
     touched: Pattern,
     views: dict[Pattern, View],
+    pending: tuple[Shares, ...] = (),
     into: Tensor | None = None,
 ) -> Tensor:
     """Return the tensor that the model holds for these views, written `into` another if given."""
@@ -204,14 +173,15 @@ def show(
         into.copy_(tensor)
         tensor = into
     tag = None
-    if plain.targets or touched:
+    pending = pending if tracker.recomputable and tensor.is_floating_point() else ()
+    if plain.targets or touched or pending:
         version = -1 if torch.compiler.is_dynamo_compiling() else version_of(tensor)
-        tag = Derived(first, touched, views, version)
+        tag = Derived(first, touched, views, version, pending)
     tracker.tag(tensor, tag)
     return tensor
 
 
-def check_aliases(tracker: "Tracker", operands: list[Tensor], in_place: bool) -> None:
+def check_aliases(tracker: Tracker, operands: list[Tensor], in_place: bool) -> None:
     """While Dynamo traces, the model holds copies, which a write to an alias would miss."""
     before = tracker.overwritten
     for n, tensor in enumerate(operands if in_place or before else ()):
@@ -225,68 +195,3 @@ def check_aliases(tracker: "Tracker", operands: list[Tensor], in_place: bool) ->
                 )
             if in_place and n == 0:
                 tracker.overwritten += (memory,)
-
-
-def _with_whole(view: View, first: Shares) -> View:
-    """Add, if it is missing, the copy that gets the whole gradient."""
-    if not view.targets or any(shares.regions == (FREE,) for shares in view.shares):
-        return view
-    whole = Tie.apply(view.value, view.targets[0], False)
-    return View(view.value, (*view.shares, first.alone[FREE]), (*view.targets, whole))
-
-
-def step_across(tracker: "Tracker", tensors: Sequence[Tensor], step: Step) -> list[Tensor]:
-    """Apply a step that changes only gradients to tensors of which some are weights."""
-    tags = [tracker.weight_of(t) for t in tensors]
-    given = list(tensors)
-    views: dict[int, dict[Pattern, View]] = {}
-    for n, tag in enumerate(tags):
-        if isinstance(tag, Leaf) and tag.target is not None:
-            given[n] = Tie.apply(tensors[n].detach(), tag.target, True)
-        elif isinstance(tag, Derived):
-            views[n] = {p: _with_whole(view, tag.origin) for p, view in tag.views.items()}
-            given[n] = _stand_in(tracker, views[n][()], False, FREE)
-    crossed = list(step(given, True))
-    for n, tag in enumerate(tags):
-        if isinstance(tag, Leaf):
-            alias = crossed[n] if crossed[n].requires_grad else None
-            if alias is not None:
-                crossed[n] = tracker.side(TrapSite(tag.shares), (), [alias.detach()], [alias])[0]
-            tracker.tag(crossed[n], Leaf(tag.shares, alias))
-        elif isinstance(tag, Derived):
-            after = {}
-            for pattern, view in views[n].items():
-                copies: list[tuple[Shares | None, Tensor]] = []
-                for shares, target in zip(view.shares, view.targets, strict=True):
-                    others = [target if m == n else t.detach() for m, t in enumerate(tensors)]
-                    whole = not pattern and shares.regions == (FREE,)
-                    copies.append((shares, crossed[n] if whole else step(others, False)[n]))
-                after[pattern] = _view(copies) if copies else view
-            crossed[n] = show(tracker, tag.origin, tag.silenced, after)
-    return crossed
-
-
-def hook_whole(tracker: "Tracker", call: Call, tag: Derived) -> Any:
-    """Do a `register_hook` or `retain_grad` where the whole gradient arrives."""
-    tensor, weak = call.input, weakref.ref(call.input)
-
-    def retain(grad: Tensor) -> None:
-        if (shown := weak()) is not None:
-            with warnings.catch_warnings(action="ignore"):  # of reading a non-leaf's gradient
-                shown.grad = grad.clone() if shown.grad is None else shown.grad + grad
-
-    hook = call.get(1, "hook", retain)
-    view = _with_whole(tag.views[()], tag.origin)
-    tracker.tag(tensor, tag._replace(views={**tag.views, (): view}))
-    name = tag.origin.name
-
-    def observe(grad: Tensor) -> None:
-        result = None if grad is None else hook(grad)
-        if result is not None and result is not grad:
-            raise RoutingError(
-                f"A tensor hook changed the gradient of a tensor computed from parameter {name!r} "
-                "alone, which each region gets a share of. Use gw.tap or gw.rewrite for that."
-            )
-
-    handle = _stand_in(tracker, view, False, FREE).register_hook(observe)
-    return None if hook is retain else handle

@@ -45,7 +45,7 @@ class Split(Handle):
         sequences = [label.of for label in labels.values() if isinstance(label, PerToken)]
         if sequences[1:] and sequences[0] is not sequences[1]:
             raise RoutingError(
-                "The forget and retain labels are per token of different inputs. Label one sequence."
+                "The forget and retain labels are per token of different inputs. Label just one."
             )
         first, second = (f[:, None] if f.ndim == 1 else f for f in flags)
         if any(a != b for a, b in zip(flags[0].shape, flags[1].shape, strict=False)):

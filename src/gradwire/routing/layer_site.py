@@ -159,12 +159,12 @@ class _Work:
             x, grad = (self.x, side) if on_output else (side, self.grad)
             shape[dim] = side.shape[axis]
             blocks = self.region(region, shares, x, grad, tuple(shape), needs)
-            for whole, along, block in zip((weight, bias), (dim, 0), blocks, strict=True):
+            for whole, to, block in zip((weight, bias), (dim, 0), blocks, strict=True):
                 if whole is not None and block is not None:
                     if isinstance(units, Tensor):
-                        whole.index_copy_(along, units, block)
+                        whole.index_copy_(to, units, block)
                     else:
-                        whole.narrow(along, *units).copy_(block)
+                        whole.narrow(to, *units).copy_(block)
         return weight, bias
 
     def by_table(self, shares: Shares, on_output: bool, needs: Needs) -> Gradients:
@@ -174,7 +174,10 @@ class _Work:
         regular = track is not None and track.ids is None and not rows.tokens
         if track and regular and track.dims == (0,) and shape[0] == track.size * track.inner:
             # With the examples on an axis of their own, the table needs one line for each.
-            rows, shape = Rows(along(EXAMPLES, 0, track.size)), (track.size, self.count // track.size, shape[-1])
+            rows, shape = (
+                Rows(along(EXAMPLES, 0, track.size)),
+                (track.size, self.count // track.size, shape[-1]),
+            )
         columns = [self.plan.weights(r, rows, shape, shares, self.site.op) for r in shares.regions]
         anchor = next((c for c in columns if not c.is_cpu), columns[0])
         columns = list(torch.broadcast_tensors(*(together(c, anchor)[0] for c in columns)))

@@ -11,7 +11,7 @@ from gradwire.routing.follow.rows import UNKNOWN, Fault, Rows
 from gradwire.routing.follow.tracks import EXAMPLES, NOBODY, from_grid, to_grid, together
 
 if TYPE_CHECKING:
-    from gradwire.routing.tracker import Tracker
+    from gradwire.routing.follower import Follower
 
 _CAUSE = "an in-place write to another view of the same tensor"
 
@@ -28,7 +28,7 @@ def _unchanged(old: Rows | None, new: Rows | None) -> bool:
     return old.example.same(new.example) and (old.fault is None) == (new.fault is None)
 
 
-def note(tracker: "Tracker", tensor: Tensor, rows: Rows | None) -> None:
+def note(tracker: "Follower", tensor: Tensor, rows: Rows | None) -> None:
     """Call before `tensor`, which an op has written to, gets the tag `rows`."""
     old, base = tracker.rows_of(tensor), base_of(tensor)
     if rows is None or (rows.hint and old is None and base is None):
@@ -53,11 +53,8 @@ def note(tracker: "Tracker", tensor: Tensor, rows: Rows | None) -> None:
 def _written(outer: Rows | None, base: Tensor, view: Tensor, rows: Rows) -> Rows | None:
     """Return the base's tag after the write."""
     live = rows.live or (outer is not None and outer.live)
-    if (
-        rows.example is None
-        or not base.is_contiguous()
-        or (outer is not None and outer.example is None)
-    ):
+    dense = torch.empty_like(base, device="meta").stride() == base.stride()
+    if rows.example is None or not dense or (outer is not None and outer.example is None):
         return None if rows.hint and outer is None else _lost(live)
     owners = to_grid(rows.example, view.shape)
     grid = (
@@ -66,7 +63,7 @@ def _written(outer: Rows | None, base: Tensor, view: Tensor, rows: Rows) -> Rows
         else to_grid(outer.example, base.shape)
     )
     grid, owners = together(grid, owners)
-    grid = grid.expand(base.shape).clone(memory_format=torch.contiguous_format)
+    grid = grid.new_empty_strided(base.shape, base.stride()).copy_(grid)
     grid.as_strided(view.shape, view.stride(), view.storage_offset() - base.storage_offset()).copy_(
         owners
     )

@@ -121,7 +121,9 @@ class Plan(Ticketed):
         if given.values.ndim == 0:
             return given.values
         tracks = (rows.example, *rows.tokens)
-        if torch.compiler.is_dynamo_compiling() or any(t is None or t.ids is not None for t in tracks):
+        if torch.compiler.is_dynamo_compiling() or any(
+            t is None or t.ids is not None for t in tracks
+        ):
             return self._spread(given, rows, shape, shares, op)
         lengths = [shape[d] for track in tracks if track for d in track.dims]
         key = (id(given), tracks, len(shape), 0 in shape, *lengths)
@@ -170,11 +172,15 @@ class Plan(Ticketed):
         return weights
 
     def teaching(self, region: int, rows: Rows, shape: Shape, shares: Shares, op: str) -> Tensor:
-        """Return which entries of an op's input may teach a region: by token if the tag has them."""
+        """Return which entries of an op's input may teach a region: by token, if it has them."""
         if region == FREE or rows.tokens:
             return self.weights(region, rows, shape, shares, op) != 0
         learning = Given(self._learning(region), 0)
-        return self._spread(learning, rows, shape, shares, op) if learning.values.ndim else learning.values
+        return (
+            self._spread(learning, rows, shape, shares, op)
+            if learning.values.ndim
+            else learning.values
+        )
 
     def check(self, rows: Rows, shape: Shape, shares: Shares, op: str) -> None:
         """Raise now what `weights` would raise in the backward."""

@@ -152,7 +152,11 @@ class Scope(TorchFunctionMode):
         if not self.key:
             return list(self._left.items())
         self._tagged = [ref for ref in self._tagged if ref() is not None]
-        alive = [*self._parameters, *self._inputs, *(t for ref in self._tagged if (t := ref()) is not None)]
+        alive = [
+            *self._parameters,
+            *self._inputs,
+            *(t for ref in self._tagged if (t := ref()) is not None),
+        ]
         return [(t, vars(t)[self.key]) for t in alive if self.key in vars(t)]
 
     def open(self, origin: "Scope | None" = None) -> None:
@@ -179,11 +183,11 @@ class Scope(TorchFunctionMode):
         # A backward inside a block runs without that block's modes.
         others = [s for s in self._outer if s.owner is not self.owner]
         LOCAL.followers = (*others, self)
-        self.__enter__()
+        TorchFunctionMode.__enter__(self)
 
     def close(self) -> None:
         """Stop, and take every tag off."""
-        self.__exit__(None, None, None)
+        TorchFunctionMode.__exit__(self, None, None, None)
         LOCAL.followers = self._outer
         self._untag()
 

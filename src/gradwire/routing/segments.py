@@ -22,7 +22,7 @@ class _Segment:
                 tags = [
                     getattr(a, scope.key, None) if isinstance(a, Tensor) else None for a in args
                 ]
-                # Gradients leave a reentrant checkpoint through its inputs, not through stand-ins.
+                # Weights cross a reentrant checkpoint as `crossing` arranges, or meet a trap.
                 tags = [
                     t if isinstance(t, Rows) or t is SHARED or not reentrant else None for t in tags
                 ]

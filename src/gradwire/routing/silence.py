@@ -45,7 +45,7 @@ def chosen(results: Sequence[tuple[Pattern, Tensor]], touched: Pattern, flags: F
 def by_units(
     layer: Layer, weight: Weight | None, bias: Weight | None, touched: Pattern
 ) -> tuple[bool, int] | None:
-    """Say where zeroing activations silences a layer exactly: `(in the output, axis)`, or nowhere."""
+    """Say where zeroing activations silences a layer, if anywhere: `(in the output, axis)`."""
     if not isinstance(weight, Leaf) or not layer.kernel.autocasts:  # linear layers and convolutions
         return None
     shares = weight.shares

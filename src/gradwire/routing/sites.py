@@ -1,7 +1,7 @@
 """The routed gradients of the uses that have no kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -76,8 +76,7 @@ class TrapSite(NamedTuple):
                     "gw.mark_examples helps only with activations."
                     if culprit
                     else "that never met the batch's examples. If it is a penalty, compute it "
-                    f"under router.unrouted(). If its input holds examples, {MARK}. If it crosses "
-                    "a checkpoint, pass use_reentrant=False."
+                    f"under router.unrouted(). If its input holds examples, {MARK}."
                 )
             )
         return [torch.zeros_like(grads[0])]
@@ -94,7 +93,11 @@ class Hole(NamedTuple):
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """Return the precision of the autocast that is on for a device, if one is."""
     kind = device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+    return (
+        torch.get_autocast_dtype(kind)
+        if kind != "meta" and torch.is_autocast_enabled(kind)
+        else None
+    )
 
 
 class Conditions(NamedTuple):
@@ -120,6 +123,11 @@ class Conditions(NamedTuple):
         if self.seeds[1:]:
             torch.get_device_module(self.device.type).set_rng_state(self.seeds[1], self.device)
 
+    def replayable(self) -> AbstractContextManager[Any]:
+        """Keep cuDNN away from a random op: its dropout has a state of its own."""
+        cudnn = self.seeds and self.device.type == "cuda"
+        return torch.backends.cudnn.flags(enabled=False) if cudnn else nullcontext()
+
     @contextmanager
     def again(self) -> Iterator[None]:
         """Run a block under these conditions, and leave the generators as they were."""
@@ -128,8 +136,7 @@ class Conditions(NamedTuple):
             self.rewind()
             enabled = self.autocast is not None
             stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled, False))
-            if self.seeds and self.device.type == "cuda":
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            stack.enter_context(self.replayable())
             yield
 
 

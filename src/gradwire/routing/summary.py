@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from gradwire.core.shards import gathered
 from gradwire.routing.gates import Gates
 
 
@@ -67,7 +68,7 @@ def summarise(names: list[str], gates: list[Gates], examples: list[int]) -> Summ
         for gate in own:
             grad = gate.slot.get().grad
             if grad is not None:
-                grad = grad.full_tensor() if hasattr(grad, "full_tensor") else grad.to_dense()
+                grad = gathered(grad).to_dense()
                 inside = grad.where(gate.shares.mask(number, grad.device), 0)
                 wide = torch.promote_types(inside.dtype, torch.float32)
                 squares.append(torch.linalg.vector_norm(inside, dtype=wide))

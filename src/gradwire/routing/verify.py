@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.core.errors import RoutingError
+from gradwire.core.shards import gathered
 from gradwire.routing.batch import Batch
 from gradwire.routing.plan import Plan
 from gradwire.routing.setting import Setting
@@ -53,7 +54,7 @@ def _gradients(setting: Setting) -> list[Tensor]:
     for gate in setting.gates:
         parameter = gate.slot.get()
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        found.append(grad.full_tensor() if hasattr(grad, "full_tensor") else grad.to_dense())
+        found.append(gathered(grad).to_dense())
     return found
 
 

@@ -8,7 +8,9 @@ from torch import Tensor
 def _variables(context: Any, *names: str) -> list[Any]:
     """Return Dynamo's record of side effects, then the caller's variables of these names."""
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    found = [context.get_local(n)._i_will_not_complain_if_bc_breaks_VariableTracker() for n in names]
+    found = [
+        context.get_local(n)._i_will_not_complain_if_bc_breaks_VariableTracker() for n in names
+    ]
     return [tracer.output.side_effects, *(variable.realize() for variable in found)]
 
 

@@ -36,7 +36,10 @@ def _install() -> None:
     kinds: Any = variables
 
     def call(tx: Any, function: Any, *args: Any) -> Any:
-        given = [a if isinstance(a, kinds.VariableTracker) else kinds.ConstantVariable.create(a) for a in args]
+        given = [
+            a if isinstance(a, kinds.VariableTracker) else kinds.ConstantVariable.create(a)
+            for a in args
+        ]
         return kinds.TorchInGraphFunctionVariable(function).call_function(tx, given, {})
 
     def has_tensor(value: Any) -> bool:

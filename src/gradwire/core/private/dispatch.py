@@ -95,7 +95,8 @@ def hook_first(tensor: Tensor, hook: Callable[[Tensor], None]) -> Callable[[], N
     # The engine reads insertion order, which `move_to_end` does not change.
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
-    return handle.remove
+    undo: Callable[[], None] = handle.remove
+    return undo
 
 
 def after_backward(callback: Callable[[], None]) -> None:

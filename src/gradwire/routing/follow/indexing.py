@@ -11,7 +11,15 @@ from torch import Tensor
 from gradwire.ops import Call
 from gradwire.routing.follow.links import CONTRACTED, Link, Rule, aligned
 from gradwire.routing.follow.rows import RowsOf
-from gradwire.routing.follow.tracks import EXAMPLES, NOBODY, SEVERAL, Track, from_grid, to_grid, together
+from gradwire.routing.follow.tracks import (
+    EXAMPLES,
+    NOBODY,
+    SEVERAL,
+    Track,
+    from_grid,
+    to_grid,
+    together,
+)
 
 _ALL = slice(None)
 _PLAIN = (Tensor, slice, int, type(None))

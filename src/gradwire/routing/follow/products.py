@@ -11,6 +11,8 @@ from gradwire.routing.follow.links import CONTRACTED, Link, Rule, aligned
 from gradwire.routing.follow.rows import RowsOf, tensors_in
 from gradwire.routing.follow.shapes import axes
 
+ATTENTION = "scaled_dot_product_attention"
+
 
 def _product(left: Tensor, right: Tensor, ndim: int) -> list[Link]:
     """Link the factors of `left @ right`, whose result has this rank."""
@@ -83,7 +85,7 @@ def _einsum(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
 
 def _tensordot(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
     left, right = call.input, call.get(1, "b")
-    dims = {"outer": 0, "inner": ([-1], [-1])}.get(call.name, call.get(2, "dims", 2))
+    dims: Any = {"outer": 0, "inner": ([-1], [-1])}.get(call.name, call.get(2, "dims", 2))
     if right is None or isinstance(dims, Tensor) or len(call.args) > 3:
         return [(t, None) for t in tensors_in(call.args, call.kwargs)]
     if isinstance(dims, int):
@@ -128,5 +130,5 @@ RULES: dict[str, Rule] = {
     "bilinear": _bilinear,
     "einsum": _einsum,
     "cdist": _cdist,
-    "scaled_dot_product_attention": attention,
+    ATTENTION: attention,
 }
