@@ -15,9 +15,9 @@ Rerun = Callable[[tuple[Any, ...]], AbstractContextManager[Any]]
 Begin = Callable[[tuple[Any, ...], bool], tuple[AbstractContextManager[Any], Rerun]]
 
 
-def _under(rerun: Rerun, function: Callable[..., Any]) -> Callable[..., Any]:
+def _under(rerun: Rerun, function: Callable[..., Any], count: int) -> Callable[..., Any]:
     def recompute(*args: Any) -> Any:
-        with rerun(args):
+        with rerun(args[len(args) - count :]):  # torch 2.9 puts the keyword arguments first
             return function(*args)
 
     return recompute
@@ -33,8 +33,9 @@ def patch(begin: Begin) -> Callable[[], None]:
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
             # The frame keeps its inputs behind saved-tensor hooks; the caller has them as given.
-            self.first_run, rerun = begin(sys._getframe(1).f_locals["args"], False)
-            frame.recompute_fn = _under(rerun, frame.recompute_fn)
+            args = sys._getframe(1).f_locals["args"]
+            self.first_run, rerun = begin(args, False)
+            frame.recompute_fn = _under(rerun, frame.recompute_fn, len(args))
 
         def __enter__(self) -> None:
             with ExitStack() as stack:
@@ -50,7 +51,7 @@ def patch(begin: Begin) -> Callable[[], None]:
         first_run, rerun = begin(args, True)
         with first_run:
             output = plain_forward(ctx, run_function, preserve_rng_state, *args)
-        ctx.run_function = _under(rerun, run_function)
+        ctx.run_function = _under(rerun, run_function, len(args))
         return output
 
     vars(checkpoint)["_checkpoint_hook"] = Hook
