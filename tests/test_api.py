@@ -77,6 +77,7 @@ def test_type_checkers_see_the_names_that_load_at_run_time():
     assert sorted(homes) == sorted(gw.__all__) == [n for n in dir(gw) if not n.startswith("_")]
     for name, home in homes.items():
         assert getattr(gw, name) is getattr(importlib.import_module(home), name)
+        assert name == "rules" or f"{home}.{name}" not in sys.modules
     assert not hasattr(gw, "resolve")
 
 

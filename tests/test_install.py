@@ -32,7 +32,7 @@ watcher = gw.watch(model)
 model(torch.ones(1)).backward()
 report = watcher.report()
 report.show(), report.save("report.json")
-assert report._repr_html_() is None
+assert "<table>" in report._repr_html_()  # torch brings Jinja
 assert all(getattr(gw, name) is not None for name in gw.__all__)
 
 for extra, attempt in {

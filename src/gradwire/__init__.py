@@ -59,6 +59,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    # A function that has its module's name comes from there, or tools take it for the module.
     from gradwire import rules
     from gradwire.edges import (
         Capture,
@@ -77,11 +78,11 @@ if TYPE_CHECKING:
         Router,
         Split,
         Summary,
-        isolate,
         mark_examples,
         per_token,
         route,
     )
+    from gradwire.routing.isolate import isolate
     from gradwire.selection import (
         REST,
         AttentionLayout,

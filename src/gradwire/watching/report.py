@@ -111,8 +111,5 @@ class Report:
     def __rich__(self) -> Any:
         return terminal.styled(self)
 
-    def _repr_html_(self) -> str | None:
-        try:
-            return page.fragment(self)
-        except MissingExtraError:
-            return None  # the notebook falls back on the text
+    def _repr_html_(self) -> str:
+        return page.fragment(self)
