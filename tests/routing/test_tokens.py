@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import gradwire as gw
+from tests.routing.architectures_page import refusing_tokens
 from tests.routing.reference import assert_same, gradients, score
 from tests.routing.zoo import GROUPED, MOE, T5, ZOO, B, hf
 
@@ -53,6 +54,26 @@ def test_language_models(kind, config, real):
     with gw.route(model, {"all": names}).batch({"all": gw.per_token(weights)}):
         score(model(ids).logits).sum().backward()
     assert_same(gradients(model), expected)
+
+
+def test_further_inputs_that_line_up_with_the_first():
+    model, weights = hf("bert", "MaskedLM").eval(), torch.randn(B, B)
+    ids, positions, segments = (torch.randint(n, (B, B)) for n in (40, 9, 2))
+    names = tokenwise(model, lambda name: "embeddings" in name and "word" not in name)
+
+    def run(m):
+        return score(m(ids, position_ids=positions, token_type_ids=segments).logits)
+
+    expected = closed_form(model, run, weights, names)
+    with gw.route(model, {"all": names}).batch({"all": gw.per_token(weights)}):
+        run(model).sum().backward()
+    assert len(expected) == 4
+    assert_same(gradients(model), expected)
+
+
+@pytest.mark.parametrize("name", ["OPT", "RoBERTa", "Qwen2-MoE", "Falcon", "DeBERTa-v2"])
+def test_every_parameter_takes_token_weights(name):
+    assert refusing_tokens(f"transformers {name}") == []
 
 
 def test_tokens_keep_their_weights_inside_experts():

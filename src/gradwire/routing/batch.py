@@ -146,6 +146,8 @@ class Batch:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._close()
+        if kind is None:
+            self._plan.check_aligned()
         if kind is None and self._plan.recorded:
             self._plan.check_complete()
             self._plan.check_sizes()

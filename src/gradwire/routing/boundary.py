@@ -154,8 +154,11 @@ def _seed(tracker: "Tracker", inputs: list[tuple[str, Any]]) -> list[tuple[Tenso
                 tracker.first_inputs.append(weakref.ref(tensor))
                 plan.check_sizes()
         elif old is None and (value is not tensor or _plausible(tensor, batch_dim, size, first)):
-            own, count, _ = _axes(value, batch_dim, None)
-            rows = own._replace(guesses=(path,)) if count == size else None
+            plan.further -= 1
+            own, count, length = _axes(value, batch_dim, plan.further if tracker.tokens else None)
+            alike = any(s == 0 and t == length for _, s, t in plan.sizes)
+            if count == size:
+                rows = Rows(own.example, own.tokens if alike else (), False, (path,))
         if rows is not None:
             before.append((tensor, old))
             tracker.tag(tensor, rows)

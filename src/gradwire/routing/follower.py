@@ -64,6 +64,9 @@ class Follower(Scope):
     def confirm(self, guesses: tuple[str, ...]) -> None:
         self.plan.confirmed += tuple(g for g in guesses if g not in self.plan.confirmed)
 
+    def align(self, sequences: tuple[int, ...]) -> None:
+        self.plan.aligned += tuple(s for s in sequences if s not in self.plan.aligned)
+
     def doubt(self, track: Track, op: str) -> None:
         ids = track.ids
         if ids is not None and not on_host(ids) and self.inside and not self.setting.allow_mixing:

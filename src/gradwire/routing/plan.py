@@ -11,7 +11,7 @@ from torch import Tensor
 from gradwire.core.errors import RoutingError
 from gradwire.core.private.dispatch import after_backward
 from gradwire.routing.follow.rows import Rows
-from gradwire.routing.follow.tracks import Shape, Track, on_host, to_grid, together
+from gradwire.routing.follow.tracks import EXAMPLES, Shape, Track, on_host, to_grid, together
 from gradwire.routing.shares import FREE, Shares
 from gradwire.routing.tickets import Ticketed
 from gradwire.routing.weights import Given
@@ -31,6 +31,10 @@ class Plan(Ticketed):
         """`(examples, sequence, tokens)` of each input that was given axes."""
         self.relied: tuple[str, ...] = ()
         self.confirmed: tuple[str, ...] = ()
+        self.further = EXAMPLES
+        """The last number given to the tokens of a further input, such as position ids."""
+        self.assumed: tuple[tuple[int, str], ...] = ()
+        self.aligned: tuple[int, ...] = ()
         self.doubts: list[tuple[Tensor, str]] = []
         self.counted: dict[int, int] = {}
         self.recorded = False
@@ -83,6 +87,7 @@ class Plan(Ticketed):
         """Check, once, what could not be checked in the forward."""
         self.check_complete()
         self.check_sizes()
+        self.check_aligned()
         if open_ := [name for name in self.relied if name not in self.confirmed]:
             raise RoutingError(
                 f"Routed parameters read the input {open_[0]}, which never meets the first input "
@@ -146,19 +151,36 @@ class Plan(Ticketed):
         message = f"{who} reads rows that belong to no one example. If they do, {MARK}."
         index = [self._owners(rows.example, shape, message)]
         if values.ndim == 2:
-            tracks = [track for track in rows.tokens if track.seq == given.seq]
             message = (
                 f"{who} does not act on the weighted tokens one position at a time: it reads "
                 "another sequence, added or pooled positions, pairs of tokens, or a fused "
                 "recurrence. Give its region weights per example, or name the sequence with "
                 "gw.per_token(w, of=tensor) before the forward."
             )
-            if len(tracks) != 1:
-                raise RoutingError(message)
-            index = list(together(index[0], self._owners(tracks[0], shape, message)))
+            track = self._positions(given.seq, rows, message)
+            index = list(together(index[0], self._owners(track, shape, message)))
         if 0 in tuple(shape):
             return values.new_zeros(())
         return together(values, index[0])[0][tuple(index)]
+
+    def _positions(self, seq: int, rows: Rows, refusal: str) -> Track:
+        """Return a sequence's track, or that of an input that may yet prove to line up with it."""
+        tracks = [track for track in rows.tokens if track.seq == seq]
+        if len(tracks) == 1:
+            return tracks[0]
+        first = rows.tokens[0] if rows.tokens and seq == 0 else None
+        if first is None or not all(t.seq < EXAMPLES and t.same(first) for t in rows.tokens):
+            raise RoutingError(refusal)
+        self.assumed += ((first.seq, refusal),)
+        if self.ready:
+            self.check_aligned()
+        return first
+
+    def check_aligned(self) -> None:
+        """Refuse token weights that were applied to an input with tokens of its own."""
+        for seq, refusal in self.assumed:
+            if seq not in self.aligned:
+                raise RoutingError(refusal)
 
     def weights(self, region: int, rows: Rows, shape: Shape, shares: Shares, op: str) -> Tensor:
         """Return what each entry of a tensor teaches a region; silenced ones teach nothing."""

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from gradwire.ops import Call
 from gradwire.routing.follow.rows import MIXED, REDUCED, UNKNOWN, Fault, Rows, RowsOf
-from gradwire.routing.follow.tracks import Shape, Track, agree_along, from_grid, merge, to_grid
+from gradwire.routing.follow.tracks import (
+    EXAMPLES,
+    Shape,
+    Track,
+    agree_along,
+    from_grid,
+    merge,
+    to_grid,
+)
 
 SUMMED = -1  # the axis is reduced away
 CONTRACTED = -2  # the axis is gone, and each result depends on all of it
@@ -45,6 +53,9 @@ class Witness(Protocol):
 
     def confirm(self, guesses: tuple[str, ...]) -> None:
         """Note that these inputs have met the first input, example by example."""
+
+    def align(self, sequences: tuple[int, ...]) -> None:
+        """Note that these further inputs' tokens have met the first input's, one by one."""
 
     def doubt(self, track: Track, op: str) -> None:
         """Note a new track whose entries may be shared, if that cannot be checked now."""
@@ -157,4 +168,7 @@ def join(links: list[Link], shape: Shape, op: str, witness: Witness) -> Rows | N
             witness.confirm(guesses)
         guesses = ()
     kept = tuple(t for t in tokens if t.seq not in clashed)
+    for own_tokens in [t for t in kept if t.seq == 0] if len(kept) > 1 else ():
+        witness.align(tuple(t.seq for t in kept if t.seq < EXAMPLES and t.same(own_tokens)))
+        kept = tuple(t for t in kept if t.seq >= 0 or not t.same(own_tokens))
     return Rows(example, kept, live, guesses, fault)

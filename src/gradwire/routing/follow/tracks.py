@@ -19,7 +19,8 @@ class Track(NamedTuple):
 
     With `i` an entry's row-major index over `dims`, its owner is `ids[i // inner % size]`, or
     that quotient itself without `ids`. No `dims` means one owner for the whole tensor.
-    `seq` is `EXAMPLES`, or the number of the sequence whose token positions these are.
+    `seq` is `EXAMPLES`, or the number of the sequence whose token positions these are. Numbers
+    below `EXAMPLES` stand for further inputs, which may or may not line up with the first.
     """
 
     seq: int
