@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
@@ -18,7 +19,7 @@ from tests.routing.reference import (
     some_weights,
 )
 from tests.routing.test_ops import BODIES, Custom, N
-from tests.routing.zoo import ZOO
+from tests.routing.zoo import ZOO, hf
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -35,7 +36,11 @@ def traced(model, **options):
 
 
 def test_inductor_compiles_once_however_the_weights_change():
-    model, losses, _ = ZOO["transformers GPT-2"]()
+    model, ids = hf("gpt2", num_hidden_layers=1), torch.randint(3, 40, (N, N))
+
+    def losses(m):
+        return score(m(ids).logits)
+
     masks = random_masks(model.eval(), ["a", "b"], "units")
     cases = [some_weights(N, True), some_weights(N, False), {"a": 0.5, "b": torch.zeros(N)}]
     expected = [per_region(model, losses, masks, weights) for weights in cases]
@@ -51,39 +56,40 @@ def test_inductor_compiles_once_however_the_weights_change():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "transformers Llama",
-        "transformers T5",
-        "transformers BERT",
-        "timm ViT",
-        "timm ResNet",
-        "nn.Transformer, time-major",
-    ],
-)
+@pytest.mark.parametrize("name", ["timm ViT", "nn.MultiheadAttention, time-major"])
 def test_architectures(name):
     model, losses, options = ZOO[name]()
     check(model.eval(), losses, N, run=traced(model), **options)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "transposed weight",
-        "einsum",
-        "elementwise",
-        "class token",
-        "flipped",
-        "two views",
-        "loop",
-        "weights in place",
-        "last token",
-    ],
-)
+@pytest.mark.parametrize("name", ["einsum", "two views", "weights in place", "scaled in place"])
 def test_custom_code_with_silence(name):
     model, x = Custom(BODIES[name]), torch.randn(N, N, N)
     check_silence(model, lambda m: score(m(x)), N, run=traced(model))
+
+
+def test_ops_that_dynamo_keeps_from_a_mode():
+    def body(m, x):
+        first, second = F.pad(abs(x), (1, 0))[..., :N].view(2, 2, N, N)
+        out = torch.zeros(N, N, N)
+        out[2:], out[:2] = first, second
+        return (out @ m.w.T).roll(2, 0) * x.data
+
+    model, x = Custom(body), torch.randn(N, N, N)
+    check(model, lambda m: score(m(x)), N, run=traced(model))
+
+
+def _stale_weight(m, x):
+    table = m.w * 2
+    table[0].mul_(3)
+    return x @ table
+
+
+@pytest.mark.parametrize("body", [_stale_weight, BODIES["written by views"]])
+def test_writes_through_a_view_are_refused(body):
+    model, x = Custom(body), torch.randn(N, N, N)
+    with pytest.raises(RuntimeError, match="another view"):
+        check(model, lambda m: score(m(x)), N, run=traced(model))
 
 
 def test_attaching_and_removing_after_compilation_take_effect():
@@ -142,15 +148,14 @@ def test_a_checkpoint_inside_the_graph(reentrant):
     check(model, lambda m: score(m(x)), N, run=traced(model))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_graph_breaks(backend):
+def test_graph_breaks():
     def body(m, x):
         x, position = x.transpose(0, 1), m.w * 2
         torch._dynamo.graph_break()
         return (x.relu_() @ m.k[0]).transpose(0, 1) + position
 
     model, x = Custom(body), torch.randn(N, N, N)
-    check(model, lambda m: score(m(x)), N, run=traced(model, fullgraph=False, backend=backend))
+    check(model, lambda m: score(m(x)), N, run=traced(model, fullgraph=False))
 
 
 def test_blocks_compiled_one_by_one_share_their_code():

@@ -3,6 +3,7 @@
 A builder returns a model, a function from it to per-example losses, and options for `gw.route`.
 """
 
+import pytest
 import torch
 from torch import nn
 
@@ -133,17 +134,13 @@ def image(name, make, size=32):
 
 def timm(name, model, pixels=32, **options):
     def make():
-        import timm
-
-        return timm.create_model(model, num_classes=5, **options)
+        return pytest.importorskip("timm").create_model(model, num_classes=5, **options)
 
     image(f"timm {name}", make, pixels)
 
 
 def _resnet18():
-    import torchvision
-
-    return torchvision.models.resnet18(num_classes=5)
+    return pytest.importorskip("torchvision").models.resnet18(num_classes=5)
 
 
 image("torchvision ResNet-18", _resnet18)
@@ -173,9 +170,9 @@ timm("NFNet", "test_nfnet")
 
 
 def _mixer():
-    from timm.models import MlpMixer
-
-    return MlpMixer(5, 32, patch_size=16, num_blocks=2, embed_dim=16)
+    return pytest.importorskip("timm").models.MlpMixer(
+        5, 32, patch_size=16, num_blocks=2, embed_dim=16
+    )
 
 
 image("timm MLP-Mixer", _mixer)

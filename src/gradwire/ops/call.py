@@ -1,14 +1,17 @@
 """One call of an op."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+_FIRST = ("input", "self", "x", "a", "A", "x1", "tensor")
 
 
-class Call(NamedTuple):
+class Call:
     """An op's name and arguments, which may have come by position or by keyword."""
 
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    def __init__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.name, self.args, self.kwargs = name, args, kwargs
+        first = args if args else [kwargs[keyword] for keyword in _FIRST if keyword in kwargs]
+        self.input: Any = first[0] if len(first) else None
 
     def get(self, position: int, keyword: str, default: Any = None) -> Any:
         """Return the argument that has this position or this keyword."""
@@ -19,16 +22,6 @@ class Call(NamedTuple):
         if keyword == "keepdim" and "keepdims" in self.kwargs:
             return self.kwargs["keepdims"]
         return self.kwargs.get(keyword, default)
-
-    @property
-    def input(self) -> Any:
-        """The first argument."""
-        if self.args:
-            return self.args[0]
-        for keyword in ("input", "self", "x", "a", "A", "x1", "tensor"):
-            if keyword in self.kwargs:
-                return self.kwargs[keyword]
-        return None
 
     def rest(self, keyword: str) -> tuple[Any, ...]:
         """Return the arguments after the first, given one by one or as a sequence."""

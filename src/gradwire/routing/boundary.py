@@ -141,7 +141,7 @@ def _seed(tracker: "Tracker", inputs: list[tuple[str, Any]]) -> list[tuple[Tenso
                 and old.fault.kind == UNKNOWN
                 and not old.live
             )
-            if old is None or old.hint or lost:
+            if old is None or old.hint() or lost:
                 rows, size, length = _axes(value, batch_dim, seq)
                 plan.measure(size, 0, length)
             elif old.example is not None and not old.live and seq is not None and tensor.ndim > 1:

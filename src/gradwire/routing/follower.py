@@ -141,7 +141,7 @@ class Follower(Scope):
     def fits(self, call: Call, operand: Tensor, out: Tensor, rows: Rows) -> bool:
         """Whether an operand's example axis is known, or is a guess that agrees with the result."""
         own = self.rows_of(operand)
-        if own is None or not own.hint:
+        if own is None or not own.hint():
             return own is not None
         links: Any = RULES[call.name.removesuffix("_")](call, out, self.rows_of)
         links = links.links(0) if isinstance(links, Each) else links

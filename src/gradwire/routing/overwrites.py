@@ -31,7 +31,7 @@ def _unchanged(old: Rows | None, new: Rows | None) -> bool:
 def note(tracker: "Follower", tensor: Tensor, rows: Rows | None) -> None:
     """Call before `tensor`, which an op has written to, gets the tag `rows`."""
     old, base = tracker.rows_of(tensor), base_of(tensor)
-    if rows is None or (rows.hint and old is None and base is None):
+    if rows is None or (rows.hint() and old is None and base is None):
         return
     if _unchanged(old, rows):
         outer = None if base is None else tracker.rows_of(base)
@@ -55,7 +55,7 @@ def _written(outer: Rows | None, base: Tensor, view: Tensor, rows: Rows) -> Rows
     live = rows.live or (outer is not None and outer.live)
     dense = torch.empty_like(base, device="meta").stride() == base.stride()
     if rows.example is None or not dense or (outer is not None and outer.example is None):
-        return None if rows.hint and outer is None else _lost(live)
+        return None if rows.hint() and outer is None else _lost(live)
     owners = to_grid(rows.example, view.shape)
     grid = (
         owners.new_full((), NOBODY)

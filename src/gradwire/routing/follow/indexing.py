@@ -111,7 +111,7 @@ def _read(x: Tensor, index: _Index | None, rows_of: RowsOf) -> list[Link]:
         return from_grid(track.seq, grid[items])
 
     rows = rows_of(x)
-    if rows is not None and not rows.hint:  # the index only chooses among the entries
+    if rows is not None and not rows.hint():  # the index only chooses among the entries
         return [(x, move)]
     return [(x, move), *(aligned(i, index.block) for i in index.items if isinstance(i, Tensor))]
 
@@ -140,7 +140,7 @@ def _write(x: Tensor, index: _Index | None, value: Any, add: bool, rows_of: Rows
     usual = old is None or old.example is None or (new is not None and new.same(old.example))
 
     def clear(track: Track) -> Track | None:
-        easy = usual or rows.hint or track.seq != EXAMPLES
+        easy = usual or rows.hint() or track.seq != EXAMPLES
         if easy and cut and track.dims and all(index.whole[d] for d in track.dims):
             return track
         grid, items = index.on(to_grid(track, x.shape, cut))
@@ -202,7 +202,7 @@ def _gather(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
                 grid = grid.narrow(d, 0, min(grid.shape[d], out.shape[d]))
         return from_grid(track.seq, torch.take_along_dim(grid, at, dim))
 
-    return [(x, move), aligned(index, out.ndim)] if rows.hint else [(x, move)]
+    return [(x, move), aligned(index, out.ndim)] if rows.hint() else [(x, move)]
 
 
 def _setitem(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:

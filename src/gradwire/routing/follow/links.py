@@ -68,7 +68,7 @@ def aligned(tensor: Tensor, ndim: int) -> Link:
 
 def _move(track: Track, move: Move, old: Shape, new: Shape) -> tuple[Track | None, str]:
     """Return the track in the result, and the kind of fault that it met on the way, if any."""
-    if track.sole:
+    if track.sole():
         return track, ""
     if move is None:
         return None, UNKNOWN if len(new) else REDUCED
@@ -118,7 +118,7 @@ def join(links: list[Link], shape: Shape, op: str, witness: Witness) -> Rows | N
     """Return the tag of a result of this shape."""
     looked_up = [(t, move, witness.rows_of(t)) for t, move in links]
     tagged = [(t, move, rows) for t, move, rows in looked_up if rows is not None]
-    firm = [entry for entry in tagged if not entry[2].hint]
+    firm = [entry for entry in tagged if not entry[2].hint()]
     example: Track | None = None
     fault: Fault | None = None
     lost: list[Rows] = []

@@ -44,7 +44,6 @@ class Rows(NamedTuple):
     guesses: tuple[str, ...] = ()
     fault: Fault | None = None
 
-    @property
     def hint(self) -> bool:
         """Whether this is a guess that nothing relies on, to be dropped at the first doubt."""
         return bool(self.guesses) and not self.live

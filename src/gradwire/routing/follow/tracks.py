@@ -29,7 +29,6 @@ class Track(NamedTuple):
     size: int
     ids: Tensor | None
 
-    @property
     def sole(self) -> bool:
         """Whether the batch or sequence has just this one member, so that no op can move it."""
         return not self.dims and self.ids is None

@@ -43,7 +43,7 @@ def _layer_rows(tracker: Tracker, call: Call, layer: Layer, out: Tensor) -> Rows
     if max(found.example.dims, default=-1) >= lead:
         return (
             None
-            if found.hint
+            if found.hint()
             else Rows(None, (), found.live, (), Fault(MIXED, call.name, found.live))
         )
     if mixes and found.fault is None:
