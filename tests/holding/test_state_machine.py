@@ -1,5 +1,7 @@
 """Holds, updates, releases, steps, conversions and loads against the rules written on masks."""
 
+import gc
+
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -128,4 +130,8 @@ class Holds(RuleBasedStateMachine):
 
 
 def test_holds_follow_the_rules():
-    run_state_machine_as_test(Holds, settings=settings(stateful_step_count=30))
+    gc.freeze()  # each new hold may search the heap for optimizers: keep other tests' out of it
+    try:
+        run_state_machine_as_test(Holds, settings=settings(stateful_step_count=30))
+    finally:
+        gc.unfreeze()

@@ -39,7 +39,7 @@ def on(model, *shape):
 
 
 def timm(name, *args, shape=(2, 4, 16), **options):
-    from timm import layers
+    layers = pytest.importorskip("timm.layers")
     from timm.models.swin_transformer import WindowAttention
 
     return on(getattr(layers, name, WindowAttention)(*args, **options), *shape)
