@@ -50,8 +50,7 @@ class _WithOperand(BuiltinRule):
         operand = self.settings[0]
         if not self.has_tensors:
             return operand
-        sizes = zip(operand.shape[::-1], grad.shape[::-1], strict=False)
-        if operand.ndim > grad.ndim or any(ours != 1 and ours != its for ours, its in sizes):
+        if not _broadcasts(operand.shape, grad.shape):
             raise RuleError(
                 f"its shape {tuple(operand.shape)} does not broadcast to the gradient's, "
                 f"{tuple(grad.shape)}. Shapes line up from the right: for one value per example, "
@@ -133,6 +132,12 @@ class _NanToNum(BuiltinRule):
 
     def __call__(self, grad: Tensor) -> Tensor:
         return torch.nan_to_num(grad, *self.settings)
+
+
+def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
+    if len(shape) > len(target):
+        return False
+    return not [n for n in range(-len(shape), 0) if shape[n] != 1 and shape[n] != target[n]]
 
 
 def _is_plain_eager(grad: Tensor) -> bool:

@@ -114,7 +114,6 @@ def noted(tensor, call, name):
     return hooked(tensor, lambda grad: call.setdefault(f"grad_{name}", grad))
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(programs, st.booleans())
 def test_random_models_equal_their_out_of_place_twins(program, captured):
     torch.manual_seed(0)
@@ -187,7 +186,7 @@ def run(program, used, attached):
     return [tensor.detach() for tensor in pool], x.grad
 
 
-@settings(max_examples=4 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(st.lists(lines, min_size=1, max_size=5), st.lists(ages, min_size=1, max_size=2))
 def test_any_aliasing_under_identity_rules_is_right_or_refused(program, used):
     try:

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.core.errors import GradwireError
 from gradwire.core.passage import across
 from gradwire.core.private.aliasing import backward_id, next_node_number, node_number, running_node
 from gradwire.core.private.compiler import constant
+from gradwire.core.private.tracing import also_while_tracing
 from gradwire.edges.copies import effect
 from gradwire.edges.labels import Label
 from gradwire.edges.nests import Key, from_outline, index_of, outline
@@ -22,6 +24,7 @@ from gradwire.edges.visit import Visit, each_once, is_differentiable
 _numbers = itertools.count()
 _ports: weakref.WeakValueDictionary[int, "Port"] = weakref.WeakValueDictionary()
 _records: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
+_constant_outlines: dict[int, Any] = {}
 
 
 class _Outlines:
@@ -78,6 +81,7 @@ class Recording(Visit):
         firsts = [*self.firsts, *(self.count + index_of(tensor, tensors) for tensor in tensors)]
         shapes = (self.call, outline(output), firsts)
         effect(_set_outlines, self.port.outlines, f"site{self.site}", shapes)
+        also_while_tracing(_remember, (self.site, shapes))
         token = torch.ops.gradwire.close_record(self.token, [t.detach() for t in tensors])
 
         def change(key: Key, tensor: Tensor) -> Tensor:
@@ -90,6 +94,10 @@ class Recording(Visit):
 
 def _set_outlines(outlines: _Outlines, name: str, shapes: Any) -> None:
     setattr(outlines, name, shapes)
+
+
+def _remember(site_and_shapes: tuple[int, Any]) -> None:
+    _constant_outlines.update([site_and_shapes])
 
 
 def _carry(tensor: Tensor, token: Tensor, anchor: Tensor | None, out: bool, at: int) -> Tensor:
@@ -129,7 +137,13 @@ def _close(token: Tensor, values: list[Tensor]) -> Tensor:
 
 
 def _build(outlines: _Outlines, site: int, copies: list[Tensor]) -> Any:
-    call, output, firsts = getattr(outlines, f"site{site}")
+    shapes = getattr(outlines, f"site{site}", _constant_outlines.get(site))
+    if shapes is None:
+        raise GradwireError(
+            "Capturing a module that takes or returns objects, inside a checkpoint under "
+            "torch.compile, needs torch 2.13 or later. Upgrade, or capture one of its layers."
+        )
+    call, output, firsts = shapes
     tensors = (copies[first] for first in firsts)
     return from_outline(call, tensors), from_outline(output, tensors)
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from types import SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch import Size, Tensor
@@ -14,7 +14,7 @@ Key = tuple[Any, ...]
 """The path to a tensor: positions, keywords, mapping keys and field names."""
 
 _SUBSCRIPTED = (list, dict, UserDict, deque)
-_ATOMS = (int, float, str, Size)
+_ATOMS = (int, float, str, Size, FunctionType, MethodType)
 
 
 def _items(value: Any, above: tuple[Any, ...] = ()) -> Iterable[tuple[Any, Any]] | None:

@@ -145,11 +145,7 @@ def edge(tensor: Tensor, back: Back, observes: bool = False) -> Tensor:
 
 
 def _transformed_edge(tensor: Tensor, back: Back) -> Tensor:
-    alias: Tensor
-    (alias,) = _Transformed.apply(
-        lambda gs: [None if g is None else back(g) for g in gs], False, tensor
-    )
-    return alias
+    return joint([tensor], lambda grads: [None if g is None else back(g) for g in grads])[0]
 
 
 def joint(tensors: Sequence[Tensor], back: Backs, zeros: bool = False) -> Sequence[Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError, GradwireWarning
 from gradwire.core.private.aliasing import after_backward, keeps_graph, transforming
+from gradwire.core.private.tracing import also_while_tracing
 from gradwire.edges.attachment import Entry
 from gradwire.edges.boundary import cross
 from gradwire.edges.chain import Chain
@@ -151,6 +152,7 @@ class RuleStation(Shared):
 
     def trace(self, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         effect(_mark, self)
+        also_while_tracing(_mark, self)
         return self.perform(Plan(self.entries), Run.ONLY, proceed, args, kwargs)
 
     def perform(

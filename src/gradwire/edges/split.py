@@ -13,7 +13,7 @@ from gradwire.core.errors import GradwireError, RuleError
 from gradwire.core.local import LOCAL
 from gradwire.core.names import describe
 from gradwire.core.private.aliasing import transforming
-from gradwire.core.private.stores import forward_is_the_class_s
+from gradwire.core.private.stores import forward_is_the_class_s, own_attributes
 from gradwire.edges import split_nested, split_twice
 from gradwire.edges.nests import Key, find
 from gradwire.edges.nodes import Back
@@ -68,7 +68,7 @@ class SplitStation(RuleStation):
 
     def __init__(self, name: str, module: nn.Module, depth: int) -> None:
         super().__init__(name, module, depth)
-        self.stock = forward_is_the_class_s(module)
+        self.stock, self.attributes = forward_is_the_class_s(module), own_attributes(module)
         self.repeats = False
         """Whether two runs of the layer have been seen to agree."""
 
@@ -89,7 +89,8 @@ class SplitStation(RuleStation):
             )
 
         def back_for(key: Key, output: Tensor) -> Back:
-            return plan.back(SIDE, key, output) or _whole
+            back = plan.back(SIDE, key, output)
+            return _whole if back is None else back
 
         if not LOCAL.followers and (layer := self._layer(args, kwargs)) is not None:
             return _by_kernel(layer, back_for)

@@ -17,7 +17,7 @@ from gradwire.core.local import LOCAL
 from gradwire.core.passage import across
 from gradwire.core.private import stores
 from gradwire.core.private.aliasing import unobserved
-from gradwire.core.private.tracing import assert_on_device
+from gradwire.core.private.tracing import OLD_DYNAMO, assert_on_device
 from gradwire.edges.lens import Frame, call_through
 from gradwire.edges.nests import Key, find, find_in_call, index_of, is_opaque, mirror, put
 from gradwire.edges.nodes import Back, edge
@@ -103,12 +103,12 @@ def run(
                 "tensors, or put the rule on another layer."
             )
     keys, given = find_in_call(args, kwargs)
-    state = _attributes(module)
+    state = _attributes(station)
     spare = iter(each_once(keys, given, lambda key, tensor: tensor.detach().clone()))
     copied = mirror(args, spare), mirror(kwargs, spare)
     with nullcontext() if tracing else _same_draws(given):
         shadow = call_through(_Mapped(module, stores.BUFFERS, torch.clone), proceed, *copied)
-    if any(t.requires_grad and index_of(t, state) < 0 for t in _attributes(module)):
+    if any(t.requires_grad and index_of(t, state) < 0 for t in _attributes(station)):
         raise GradwireError(
             f"Under routing and torch.compile, outputs_for_params runs {station.label} twice, but "
             "it keeps a result as an attribute, which would get half of its gradients. Return that "
@@ -130,10 +130,12 @@ def run(
     return put(output, iter(each_once(keys, outputs, join)))
 
 
-def _attributes(module: Any) -> list[Tensor]:
-    """List the tensors in a layer's own attributes, apart from PyTorch's stores and caches."""
-    own = [value for name, value in module.__dict__.items() if name not in stores.MANAGED]
-    return find(own)[1]
+def _attributes(station: Any) -> list[Tensor]:
+    """List the tensors in a layer's own attributes."""
+    module = station.module
+    blind = OLD_DYNAMO and torch.compiler.is_dynamo_compiling()  # it cannot list a `__dict__`
+    names = station.attributes if blind else stores.own_attributes(module)
+    return find([getattr(module, name, None) for name in names])[1]
 
 
 def _same_draws(tensors: list[Tensor]) -> Any:

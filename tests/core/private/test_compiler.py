@@ -6,6 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from gradwire.core.private import compiler
+from gradwire.core.private.tracing import OLD_DYNAMO
 
 
 def test_a_constant_is_computed_once_while_tracing():
@@ -28,16 +29,17 @@ def test_no_compilation_starts_at_or_below_a_marked_function():
 def test_a_traced_checkpoint_may_change_python_state():
     def body(x):
         log.append("ran")
-        return x.sin()
+        return x * len(log)
 
     def run(x):
         return checkpoint(lambda h: compiler.with_side_effects(body)(h), x, use_reentrant=False)
 
     log, graphs = [], []
     backend = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
-    torch.compile(run, backend=backend, fullgraph=True)(torch.ones(1, requires_grad=True))
+    y = torch.compile(run, backend=backend, fullgraph=True)(torch.ones(1, requires_grad=True))
     names = [getattr(node.target, "__name__", None) for node in graphs[0].graph.nodes]
-    assert log == ["ran"] and compiler.CHECKPOINT_OP in names
+    assert y == 1 and compiler.CHECKPOINT_OP in names
+    assert log == ["ran"] or OLD_DYNAMO  # which forgets the change at the checkpoint's end
 
 
 def test_the_ops_of_a_running_graph_are_told_from_eager_ones():

@@ -3,13 +3,15 @@ from torch import nn
 
 from gradwire.core.calls import intercept
 from gradwire.core.private import stores
+from gradwire.edges.nests import find
 
 
 def test_pytorch_keeps_tensors_where_we_expect():
     norm, rnn = nn.BatchNorm1d(1), nn.RNN(1, 1)
     assert vars(norm)[stores.PARAMETERS]["weight"] is norm.weight
     assert vars(norm)[stores.BUFFERS]["running_var"] is norm.running_var
-    assert set(stores.MANAGED) <= set(vars(rnn))
+    own = stores.own_attributes(rnn)
+    assert "hidden_size" in own and find([vars(rnn)[name] for name in own]) == ([], [])
 
 
 def test_a_recurrent_layer_can_be_given_other_weights_for_a_while():

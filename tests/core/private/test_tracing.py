@@ -72,6 +72,21 @@ def test_the_recursion_limit_rises_for_a_trace_only(monkeypatch):
     assert compiled(run)(torch.ones(1)) > limit == sys.getrecursionlimit()
 
 
+def test_constants_and_objects_reach_a_call_at_trace_time(monkeypatch):
+    def note(argument):
+        log.append(argument)
+
+    def run(x):
+        for argument in ((torch.Tensor, [1]), holder, (x, 1)):
+            tracing.also_while_tracing(note, argument)
+        return x + 1
+
+    log, holder = [], Holder()
+    monkeypatch.setattr(tracing, "OLD_DYNAMO", True)
+    compiled(run)(torch.ones(1))
+    assert log == [(torch.Tensor, [1]), holder]
+
+
 def test_an_assertion_runs_in_the_graph():
     check = compiled(lambda x: tracing.assert_on_device(x > 0, "not positive") or x + 1)
     assert check(torch.ones(())) == 2

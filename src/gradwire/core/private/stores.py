@@ -11,8 +11,12 @@ from torch import Tensor, nn
 from gradwire.core.private.compiler import with_side_effects
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
-MANAGED = (PARAMETERS, BUFFERS, "_modules", "_flat_weights")
-"""The attributes in which PyTorch itself keeps a module's tensors and children."""
+_MANAGED = frozenset([*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"])
+
+
+def own_attributes(module: nn.Module) -> list[str]:
+    """Name a module's attributes, apart from those that PyTorch keeps for it."""
+    return [name for name in module.__dict__ if name not in _MANAGED]
 
 
 @contextmanager

@@ -16,6 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
 _seen = threading.local()
 _HEADROOM = 700
+OLD_DYNAMO = bool(torch.__version__ < "2.13")
 
 set_frame_compiler: Callable[[Any], Any] = _frames.set_eval_frame
 """Set what compiles this thread's new frames (`None`: nothing), and return what did before."""
@@ -91,6 +92,30 @@ def make_room() -> None:
     from torch._dynamo.comptime import comptime
 
     comptime(_deepen)
+
+
+def _call_now(context: Any) -> None:
+    def real(name: str) -> Any:
+        traced = context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        return (
+            traced.as_python_constant()
+            if traced.is_python_constant()
+            else vars(traced.realize()).get("value")
+        )
+
+    if (argument := real("argument")) is not None:
+        context.get_local("function").as_python_constant()(argument)
+
+
+def also_while_tracing(function: Callable[[Any], None], argument: Any) -> None:
+    """On an old Dynamo, which drops side effects inside a checkpoint, call `function` at once.
+
+    Nothing happens if `argument` is known only when the graph runs.
+    """
+    if OLD_DYNAMO:
+        from torch._dynamo.comptime import comptime
+
+        comptime(_call_now)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
