@@ -1,10 +1,13 @@
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils import checkpoint as stock
 
 from gradwire.core.private.checkpoint import patch
+from gradwire.core.replay import carry
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -21,18 +24,25 @@ def test_both_runs_are_wrapped_also_after_the_patch_is_undone(reentrant):
 
     def begin(args, is_reentrant):
         assert args[0] is x and is_reentrant == reentrant
-        return span("first", args), lambda again: span("again", again)
+        first_run, rerun = partial(span, "first", args), partial(span, "again")
+        return SimpleNamespace(first_run=first_run, rerun=rerun)
 
     def stretch(x, factor):
         log.append("run")
         return (x * factor).sin()
 
-    before = stock._checkpoint_hook, stock.CheckpointFunction.forward
-    undo = patch(begin)
+    undo = carry(begin)  # the one owner of the patch, which other tests may have left in place
     try:
         y = stock.checkpoint(stretch, x, 2, use_reentrant=reentrant)
     finally:
         undo()
     y.backward()
     assert log == [("first", True), "run", "end", ("again", True), "run", "end"] and x.grad == 2
+
+
+def test_undoing_the_patch_restores_pytorchs_own():
+    before = stock._checkpoint_hook, stock.CheckpointFunction.forward
+    undo = patch(print)
+    assert stock._checkpoint_hook is not before[0]
+    undo()
     assert (stock._checkpoint_hook, stock.CheckpointFunction.forward) == before

@@ -33,10 +33,7 @@ def patch(begin: Begin) -> Callable[[], None]:
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
             # The frame keeps its inputs behind saved-tensor hooks; the caller has them as given.
-            caller: Any = sys._getframe(1)
-            while caller.f_globals is not vars(checkpoint):  # another patch may stand on this one
-                caller = caller.f_back
-            args = caller.f_locals["args"]
+            args = sys._getframe(1).f_locals["args"]
             self.first_run, rerun = begin(args, False)
             frame.recompute_fn = _under(rerun, frame.recompute_fn, len(args))
 
