@@ -65,7 +65,7 @@ def main() -> None:
         "every step, updates=False": gpt(every=1, updates=False),
         "a step between watched ones": gpt(every=10**9),
     }
-    ratios = compare("Watching GPT-2", plain, watched | others, rounds=13)
+    ratios = compare("Watching GPT-2", plain, watched | others, rounds=21)
     # A round of fifty steps would take minutes, and is made of just these two kinds.
     mean = (ratios["every step"] + (EVERY - 1) * ratios["a step between watched ones"]) / EVERY
     print(f"  {f'every={EVERY}, from those two':<58}{mean:6.2f}")

@@ -20,11 +20,6 @@ from tests.watching.reference import (
 )
 
 
-@pytest.fixture
-def loss():
-    return squared(torch.randn(64, 32))
-
-
 def classify(x, classes=10):
     labels = torch.randint(classes, (len(x),))
     return lambda model: F.cross_entropy(model(x), labels)
@@ -248,6 +243,14 @@ def test_a_nan_does_not_hide_dead_units(loss):
     train(model, loss, steps=2)
     train(model, lambda model: loss(model) * math.nan, steps=2)
     assert found(watcher.report()) == [("non_finite", "4"), ("dead_units", "0")]
+
+
+def test_sparse_units_are_not_dead():
+    model = nn.Sequential(nn.Linear(32, 512), nn.ReLU(), nn.Linear(512, 4))
+    model[0].bias.data[:] = -1.4
+    report = report_of(model, squared(torch.randn(20, 32)))
+    assert report.layers["0"].dead_share > 0.7
+    assert report.findings == []
 
 
 def test_one_example_does_not_make_units_dead():

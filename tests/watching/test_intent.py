@@ -17,12 +17,6 @@ from tests.watching.reference import (
     train,
 )
 
-
-@pytest.fixture
-def loss():
-    return squared(torch.randn(64, 32))
-
-
 DELIBERATE = {
     "requires_grad": lambda m: (m[:3].requires_grad_(False), gw.Handle())[1],
     "freeze": lambda m: gw.freeze(m, ["0", "2"]),

@@ -12,6 +12,8 @@ DEAD = 0.7
 """The share of dead units that is a finding. A deep ReLU net starts with up to half of them."""
 ROWS = 16
 """The fewest examples or positions from which a unit can be called dead."""
+FIRINGS = 6
+"""How often the live units must have got a gradient, on average, for silence not to be chance."""
 WAKING_UPDATES, WAKING_STEPS = 5, 100
 """How long a layer that starts at zero may keep the gradient from the layers before it."""
 
@@ -51,10 +53,17 @@ def _is_meant(evidence: Evidence, position: int, share: float) -> bool:
     return share - evidence.deliberate(layers) < DEAD or _is_waking(evidence, position)
 
 
+def _has_had_its_chances(evidence: Evidence, layer: Layer) -> bool:
+    """A trained ReLU layer may be so sparse that most of its units sit a short input out."""
+    figures, rows = evidence.figures[layer.name], sum(evidence.ledger.rows[layer.index])
+    density = 1 - figures.grad_output.zero_share if figures.grad_output else 1
+    return rows >= ROWS and rows * density >= FIRINGS * (1 - (figures.dead_share or 0))
+
+
 def _mostly_dead(evidence: Evidence, position: int) -> list[Finding]:
     layer, onward = evidence.chain[position], evidence.onward(position)
     share = evidence.figures[layer.name].dead_share or 0
-    if share < DEAD or sum(evidence.ledger.rows[layer.index]) < ROWS or not evidence.learns(layer):
+    if share < DEAD or not evidence.learns(layer) or not _has_had_its_chances(evidence, layer):
         return []
     # A norm passes its own dead units on to the layer before it.
     shared = "Norm" in onward[0].type and evidence.figures[onward[0].name].dead_share == share
