@@ -2,10 +2,14 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
 import gradwire as gw
+
+COMPILES = torch.__version__ >= "2.13"
+compiled_routing = pytest.mark.skipif(not COMPILES, reason="compiled routing needs torch 2.13")
 
 
 def random_masks(model, names, kind):

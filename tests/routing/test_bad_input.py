@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from tests.routing.reference import assert_same, gradients, mlp, plain_gradients, score
+from tests.routing.reference import COMPILES, assert_same, gradients, mlp, plain_gradients, score
 
 pytestmark = pytest.mark.usefixtures("float64")
 ONES, W = {"head": 1, "rest": 1}, [1.0, 0.0, 0.1, -2.0]
@@ -180,6 +180,14 @@ def test_what_cannot_carry_a_router():
         gw.route(nn.DataParallel(mlp()), {"all": gw.REST})
     with pytest.raises(gw.RoutingError, match="lazy"):
         gw.route(nn.LazyLinear(3), {"all": gw.REST})
+
+
+@pytest.mark.skipif(COMPILES, reason="for releases before 2.13")
+def test_compiling_on_an_old_torch():
+    model = mlp()
+    batch = gw.route(model, {"all": gw.REST}).batch({"all": 1})
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.13"), batch:
+        torch.compile(model, backend="eager")(torch.randn(4, 4))
 
 
 def test_a_resized_parameter():

@@ -10,6 +10,7 @@ from tests.routing.reference import (
     assert_same,
     check,
     check_silence,
+    compiled_routing,
     gradients,
     mlp,
     per_region,
@@ -21,7 +22,7 @@ from tests.routing.reference import (
 from tests.routing.test_ops import BODIES, Custom, N
 from tests.routing.zoo import ZOO, hf
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64"), compiled_routing]
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +86,9 @@ def _stale_weight(m, x):
     return x @ table
 
 
-@pytest.mark.parametrize("body", [_stale_weight, BODIES["written by views"]])
+@pytest.mark.parametrize(
+    "body", [_stale_weight, BODIES["edited weights"], BODIES["written by views"]]
+)
 def test_writes_through_a_view_are_refused(body):
     model, x = Custom(body), torch.randn(N, N, N)
     with pytest.raises(RuntimeError, match="another view"):
@@ -156,6 +159,20 @@ def test_graph_breaks():
 
     model, x = Custom(body), torch.randn(N, N, N)
     check(model, lambda m: score(m(x)), N, run=traced(model, fullgraph=False))
+
+
+def test_a_constant_that_crosses_a_graph_break():
+    def body(m, x):
+        x, position = x.sin(), m.w * 2
+        torch._dynamo.graph_break()
+        return torch.compiler.disable(lambda: x + position)()
+
+    model, x, weights = Custom(body), torch.randn(N, N, N), some_weights(N, True)["a"]
+    masks = {"a": {"first.weight": torch.ones(N, N, dtype=torch.bool)}}
+    expected = per_region(model, lambda m: score(m(x)), masks, {"a": weights})
+    with gw.route(model, regions_of(model, masks)).batch({"a": weights}):
+        score(traced(model, fullgraph=False)(x)).sum().backward()
+    assert_same(gradients(model), expected)
 
 
 def test_blocks_compiled_one_by_one_share_their_code():

@@ -61,8 +61,12 @@ def test_a_batch_without_a_backward_or_with_dropped_gradients_teaches_nothing():
     with run.router.batch({"units": 1, "rest": 1}):
         run.model(run.x)
     assert not run.moved(NONE)
-    run.backward(SOME)
-    run.optimizer.zero_grad()
+    for set_to_none in (True, False):
+        run.backward(SOME)
+        run.optimizer.zero_grad(set_to_none)
+        assert not run.moved(NONE)
+    with run.router.batch({"units": 1, "rest": 1}):
+        torch.autograd.grad(run.model(run.x.requires_grad_()).sum(), run.x)
     assert not run.moved(NONE)
 
 

@@ -82,6 +82,52 @@ def _scaled_in_place(m, x):
     return F.linear(x, m.w).mul_(m.v).add_(m.s).relu_()
 
 
+def _edited_weights(m, x):
+    table = torch.ones(N, N)
+    table[0] += m.v
+    row = table[1]
+    table[1][2] = m.s
+    table[2:] *= m.w[2:]
+    table.diagonal().mul_(3)
+    return x @ table + row
+
+
+def _edited_without_gradients(m, x):
+    signs, clamped, cut = m.w.clone(), m.v * 2, m.k * 2
+    signs.data = signs.data.sign()
+    with torch.no_grad():
+        clamped.clamp_(-0.5, 0.5)
+    clamped.detach()[0] = 0.3
+    return (x @ signs.sin()) * clamped.exp() + x @ cut.detach_()[0]
+
+
+def _soft_prompts(m, x):
+    flat = x.flatten(0, 1).clone()
+    flat[x[..., 0].argmax(1) + N * torch.arange(N)] = m.w
+    where = F.one_hot(x[..., 1].argmax(1), N).bool()[..., None].expand_as(x)
+    return flat.view_as(x).masked_scatter(where, m.k[0])
+
+
+def _weights_for_each_example(m, x):
+    kernels = (m.w * x.mean(1)[:, None]).reshape(N * N, N, 1)
+    return F.conv1d(x.reshape(1, N * N, N), kernels, groups=N).view(N, N, N)
+
+
+def _distributions(m, x):
+    single = torch.distributions.Normal(x, m.v.exp(), validate_args=False)
+    factor = m.w.tril(-1) + torch.eye(N)
+    joint = torch.distributions.MultivariateNormal(m.v, scale_tril=factor, validate_args=False)
+    return single.log_prob(x.detach().sin()) * 0.1 + joint.log_prob(x)[..., None] * 0.01
+
+
+def _less_common_ops(m, x):
+    x = torch.dstack([torch.linalg.cross(x[..., :3], x[..., 1:]), x.quantile(0.5, -1, True)])
+    x = torch.fft.fftshift(x, dim=-1) / torch.linalg.matrix_norm(x, keepdim=True)
+    x = nn.utils.rnn.pad_sequence([row[: n + 1] for n, row in enumerate(x)], batch_first=True)
+    x = x + torch.diag_embed(F.pairwise_distance(x, m.v)) * x.new_tensor([1, 2, 3, 4])
+    return torch.cat(torch.atleast_2d(x).hsplit(2)[::-1], 1)
+
+
 BODIES = {
     "functional": lambda m, x: F.linear(x, m.w, m.v),
     "keywords": lambda m, x: F.linear(input=x, weight=m.w, bias=m.v),
@@ -125,6 +171,13 @@ BODIES = {
     "gathered": lambda m, x: x.gather(1, x.argsort(1)) @ m.w,
     "normalised": lambda m, x: F.normalize(x, dim=-1) @ F.normalize(m.w),
     "fourier": lambda m, x: torch.fft.irfft(torch.fft.rfft(x) * m.v[:3]),
+    "solved": lambda m, x: torch.linalg.solve(x.tanh() + 5 * torch.eye(N), m.k),
+    "edited weights": _edited_weights,
+    "edited without gradients": _edited_without_gradients,
+    "soft prompts": _soft_prompts,
+    "weights for each example": _weights_for_each_example,
+    "distributions": _distributions,
+    "less common ops": _less_common_ops,
     "loop": _loop,
     "example by example": _example_by_example,
     "two views": _two_views,

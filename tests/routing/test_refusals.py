@@ -50,6 +50,44 @@ def test_an_unknown_op_and_the_mark_that_gets_past_it():
     check(marked, lambda m: score(m(x)), N)
 
 
+@pytest.mark.parametrize(
+    "unseen", [torch.vmap(lambda t: t.flip(0), 1, 1), lambda t: t.as_subclass(torch.Tensor).flip(0)]
+)
+def test_code_that_no_mode_sees(unseen):
+    model = Custom(lambda m, x: x + unseen(x))
+    refused(model, torch.randn(N, N, N), r"'first\.weight'.*could not follow", "first")
+
+
+def test_examples_written_into_a_view_of_a_weight():
+    model = Custom(lambda m, x: m.v.repeat(N, N, 1)[:, 1:].add_(x[:, 1:]))
+    refused(model, torch.randn(N, N, N), "'v'.*out of place")
+
+
+def test_silence_needs_examples_unless_all_agree():
+    class Generator(nn.Linear):
+        def forward(self, count, mark=False):
+            noise = torch.ones(count, N)
+            return super().forward(gw.mark_examples(noise, 0) if mark else noise)
+
+    model, some = Generator(N, N), torch.tensor([True, False, True, False])
+    router = gw.route(model, {"r": "weight"})
+    with torch.no_grad():
+        with router.batch({"r": 1}, silence={"r": True}):
+            assert torch.equal(model(N), model.bias.expand(N, N))
+        with pytest.raises(gw.RoutingError, match=r"silenced parameter 'weight'.*mark_examples"):  # noqa: SIM117
+            with router.batch({"r": 1}, silence={"r": some}):
+                model(N)
+        with router.batch({"r": 1}, silence={"r": some}):
+            assert torch.equal((model(N, True) == model.bias).all(1), some)
+
+
+def test_reading_a_number_from_a_partly_silenced_weight():
+    model = Custom(lambda m, x: x * m.s.item())
+    batch = gw.route(model, {"r": "s"}).batch({"r": 1}, silence={"r": W > 0})
+    with pytest.raises(gw.RoutingError, match=r"'s'.*item"), batch:
+        model(torch.randn(N, N, N))
+
+
 def test_examples_that_went_through_numpy():
     class Preprocessing(nn.Linear):
         mark = False

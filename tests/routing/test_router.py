@@ -10,6 +10,7 @@ import gradwire as gw
 from tests.routing.reference import (
     assert_same,
     check,
+    check_silence,
     gradients,
     mlp,
     plain_gradients,
@@ -70,6 +71,34 @@ def test_input_gradients_and_entries_in_no_region_stay_whole():
 def test_parts_of_the_model_called_one_by_one():
     model, x = mlp(), torch.randn(4, 4)
     check(model, lambda m: score(m[3](m[1](m[0](x).flip(0))).flip(0)), 4)
+
+
+def test_parts_called_on_ranges_and_buffers_as_long_as_the_batch():
+    model, x = nn.ModuleList([nn.Embedding(4, 4), mlp(), mlp()]), torch.randn(4, 4, 4)
+    model.register_buffer("prototypes", torch.randn(5, 4))
+
+    def losses(m):
+        return score(m[1](x + m[0](torch.arange(4))) @ m[2](m.prototypes[:4]).T)
+
+    check(model, losses, 4)
+
+
+def test_a_parameter_only_output_meets_the_examples_in_the_loss():
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), self.bias.exp()
+
+    x = torch.randn(4, 4)
+    check_silence(Policy(4, 4), lambda m: score(torch.distributions.Normal(*m(x)).log_prob(x)), 4)
+
+
+def test_the_order_of_keywords_does_not_matter():
+    class Masked(nn.Linear):
+        def forward(self, x, scale):
+            return super().forward(x) * scale
+
+    x, scale = torch.randn(4, 4), torch.randn(4)
+    check(Masked(4, 4), lambda m: score(m(scale=scale, x=x)), 4)
 
 
 def test_an_empty_batch():

@@ -82,6 +82,18 @@ text("T5", "t5", "Seq2SeqLM", T5, decoder_start_token_id=0)
 text("Mixtral", "mixtral", **SINGLE, **MOE)
 text("Mixtral, expert loop", "mixtral", experts_implementation="eager", **MOE)
 text("Mixtral, batched experts", "mixtral", experts_implementation="batched_mm", **MOE)
+text(
+    "Switch Transformers",
+    "switch_transformers",
+    "Seq2SeqLM",
+    T5,
+    **INSIDE,
+    num_experts=2,
+    num_decoder_layers=2,
+    num_sparse_encoder_layers=1,
+    num_sparse_decoder_layers=1,
+    decoder_start_token_id=0,
+)
 text("Gemma 2", "gemma2", **INSIDE, **GROUPED)
 text("Qwen3", "qwen3", **GROUPED)
 text(

@@ -8,8 +8,13 @@ import pytest
 import torch
 
 from tests.ranks import on_two_ranks
+from tests.routing.reference import COMPILES
 from tests.stacks.features import FEATURES, by_hand, start
 from tests.stacks.stacks import STACKS, step
+
+
+def _runs(stack, features):
+    return COMPILES or not (stack.compiler and "routing" in features)
 
 
 def parallel_steps():
@@ -18,6 +23,7 @@ def parallel_steps():
         for name, stack in STACKS.items()
         if stack.parallel
         for feature in FEATURES
+        if _runs(stack, FEATURES[feature])
     }
 
 
@@ -30,6 +36,8 @@ def test_cell(name, feature):
     stack, features = STACKS[name], FEATURES[feature]
     if stack.device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if not _runs(stack, features):
+        pytest.skip("compiled routing needs torch 2.13")
     results = [r[name, feature] for r in ranks()] if stack.parallel else [step(stack, features)]
     (changes, arriving), before = by_hand(features), start(features)
     tolerance = 1e-5 if stack.autocast is None else 4 * torch.finfo(stack.autocast).eps

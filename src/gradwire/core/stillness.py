@@ -66,7 +66,7 @@ def guard(before: Before, after: After | None = None) -> Callable[[], None]:
 
 
 def keep_still(
-    idle: Callable[[set[int]], Iterable[tuple[Tensor, Cover]]], after: After
+    idle: Callable[[set[int]], Iterable[tuple[Tensor, Cover]]], after: After | None = None
 ) -> Callable[[], None]:
     """Have each step leave some entries, and their optimizer state, bit for bit. Return the undo.
 

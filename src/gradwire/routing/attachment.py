@@ -1,8 +1,9 @@
 """What a router puts on a model: interceptors that see outermost calls, and hooks for FSDP."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -20,7 +21,7 @@ from gradwire.core.replay import carry
 from gradwire.core.slots import slots
 from gradwire.routing.crossing import cross
 from gradwire.routing.gates import Gates
-from gradwire.routing.scope import Scope, begin_tracing
+from gradwire.routing.scope import Callee, Scope, begin_tracing
 from gradwire.routing.segments import carrier
 from gradwire.routing.setting import Setting
 
@@ -43,8 +44,12 @@ def _scope_of(setting: Setting) -> Scope | None:
 class _Entrance:
     """The interceptor of the model, and of each module that has routed parameters below it."""
 
-    def __init__(self, setting: Setting, label: str, gates: list[Gates]) -> None:
-        self.setting, self.label, self.gates = setting, label, gates
+    def __init__(self, setting: Setting, name: str, module: nn.Module, gates: list[Gates]) -> None:
+        self.setting, self.label, self.gates = setting, describe(name, module), gates
+        first = ""
+        with suppress(TypeError, ValueError):
+            first = next(iter(inspect.signature(module.forward).parameters), "")
+        self.callee = Callee(not name, first)
 
     def call(self, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scope = _scope_of(self.setting)
@@ -69,7 +74,7 @@ class _Entrance:
             scope.bind(self.gates)
         scope.inside = True
         try:
-            return scope.outermost(proceed, args, kwargs)
+            return scope.outermost(self.callee, proceed, args, kwargs)
         finally:
             scope.inside = False
 
@@ -93,9 +98,7 @@ def attach(model: nn.Module, setting: Setting) -> Callable[[], None]:
             while name:
                 name = name.rpartition(".")[0]
                 below.setdefault(modules[name], (name, {}))[1][gate] = None
-    entrances = {
-        m: _Entrance(setting, describe(name, m), list(gates)) for m, (name, gates) in below.items()
-    }
+    entrances = {m: _Entrance(setting, name, m, list(gates)) for m, (name, gates) in below.items()}
     with ExitStack() as stack:
         for module, entrance in entrances.items():
             stack.callback(intercept(module, entrance.call, Depth.ROUTING))

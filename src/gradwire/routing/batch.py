@@ -148,6 +148,8 @@ class Batch:
         self._close()
         if kind is None:
             self._plan.check_aligned()
+            if refusals := [refusal for cell in self._plan.escaped for refusal in cell]:
+                raise RoutingError(refusals[0])
         if kind is None and self._plan.recorded:
             self._plan.check_complete()
             self._plan.check_sizes()

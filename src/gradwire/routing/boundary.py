@@ -11,14 +11,17 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import RoutingError
+from gradwire.core.private.dispatch import transforms_active
 from gradwire.core.shards import is_sharded
 from gradwire.ops import Call
+from gradwire.routing import escapes
 from gradwire.routing.derived import origin
 from gradwire.routing.follow.recurrent import present
 from gradwire.routing.follow.rows import REDUCED, SHARED, UNKNOWN, Fault, Rows
 from gradwire.routing.follow.tracks import EXAMPLES, along, from_grid
 from gradwire.routing.marks import count_marked
 from gradwire.routing.plan import MARK
+from gradwire.routing.scope import Callee
 
 if TYPE_CHECKING:
     from gradwire.routing.tracker import Tracker
@@ -46,13 +49,18 @@ def check_batch_norm(tracker: "Tracker", call: Call) -> None:
         )
 
 
-def check_unsharded(tracker: "Tracker", operands: list[Tensor]) -> None:
-    """Refuse a weight that is still split across ranks when it meets the examples."""
-    for tensor in operands:
-        if is_sharded(tensor) and (tag := tracker.weight_of(tensor)) is not None:
+def check_plain(tracker: "Tracker", operands: list[Tensor]) -> None:
+    """Refuse a weight that is used while split across ranks, or under a function transform."""
+    transformed = transforms_active()
+    for tensor in operands if torch.is_grad_enabled() else ():
+        if (transformed or is_sharded(tensor)) and (tag := tracker.weight_of(tensor)) is not None:
             raise RoutingError(
-                f"Parameter {origin(tag).name!r} is a DTensor in the forward, as under tensor "
-                "parallelism, which routing does not support. Use fully_shard or DDP."
+                f"Parameter {origin(tag).name!r} cannot be routed under "
+                + (
+                    "a torch.func transform such as vmap. Write that step with batched ops."
+                    if transformed
+                    else "tensor parallelism. Use fully_shard or DDP."
+                )
             )
 
 
@@ -131,6 +139,8 @@ def _seed(tracker: "Tracker", inputs: list[tuple[str, Any]]) -> list[tuple[Tenso
         if tracker.weight_of(tensor) is not None or getattr(tensor, tracker.key, None) is SHARED:
             continue
         rows = None
+        if first is None and tensor.ndim == 0 and len(inputs) > 1:  # such as an ODE's time
+            continue
         if old is not None and not torch.compiler.is_dynamo_compiling():
             count_marked(plan, tensor)
         if first is None:
@@ -165,26 +175,39 @@ def _seed(tracker: "Tracker", inputs: list[tuple[str, Any]]) -> list[tuple[Tenso
     return before
 
 
-def _check_outputs(tracker: "Tracker", output: Any) -> None:
+def _check_output(tracker: "Tracker", tensor: Tensor) -> None:
     """Refuse a forward that mixed or lost its examples after the last routed parameter."""
-    for _, value in _leaves(output, "", []):
-        tensor = value.data if isinstance(value, PackedSequence) else value
-        rows = tracker.rows_of(tensor)
-        if rows is None or rows.fault is None or not rows.live:
-            continue
-        # A reduction that cannot pass for one row an example is a loss, which is not inspected.
-        is_loss = rows.fault.kind == REDUCED and (
-            tensor.numel() == 1 or tracker.plan.size() not in tensor.shape
+    rows = tracker.rows_of(tensor)
+    if rows is None or rows.fault is None or not rows.live:
+        return
+    # A reduction that cannot pass for one row an example is a loss, which is not inspected.
+    is_loss = rows.fault.kind == REDUCED and (
+        tensor.numel() == 1 or tracker.plan.size() not in tensor.shape
+    )
+    if rows.fault.crossed or (rows.example is None and not is_loss):
+        raise RoutingError(
+            f"The routed parameters{tracker.setting.sample()} cannot be taught example by "
+            f"example: after them, {rows.fault}. {advice(rows.fault)}"
         )
-        if rows.fault.crossed or (rows.example is None and not is_loss):
-            raise RoutingError(
-                f"The routed parameters{tracker.setting.sample()} cannot be taught example by "
-                f"example: after them, {rows.fault}. {advice(rows.fault)}"
-            )
+
+
+def _with_examples(tracker: "Tracker", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Give examples to a first input that the caller made from routed parameters and data."""
+    first: Any = next(iter(args or kwargs.values()), None)
+    if tracker.weight_of(first) is None or first not in tracker.fixtures.mingled:
+        return args, kwargs
+    rows = axes_of(first, tracker.setting.batch_dim, 0 if tracker.tokens else None)[0]
+    marked = tracker.mark(first, rows)
+    swapped = {key: marked if value is first else value for key, value in kwargs.items()}
+    return tuple(marked if value is first else value for value in args), swapped
 
 
 def outermost(
-    tracker: "Tracker", proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]
+    tracker: "Tracker",
+    callee: Callee,
+    proceed: Proceed,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     """Run a call that comes straight from the user's code."""
     learning = torch.is_grad_enabled() or tracker.recomputable
@@ -192,16 +215,27 @@ def outermost(
     if not learning and not tracker.plan.silent:
         with tracker.pause():
             return proceed(args, kwargs)
+    if not torch.compiler.is_dynamo_compiling():
+        args, kwargs = _with_examples(tracker, args, kwargs)
     was, tracker.paused = tracker.paused, True
     try:
-        before = _seed(tracker, _leaves(kwargs, "kwargs", _leaves(args, "args", [])))
+        named = {callee.first: None, **kwargs} if kwargs else {}  # whatever the keywords' order
+        inputs = _leaves(named, "kwargs", _leaves(args, "args", []))
+        if not callee.whole and not torch.compiler.is_dynamo_compiling():
+            inputs = [
+                (p, v) for p, v in inputs if not (isinstance(v, Tensor) and v in tracker.fixtures)
+            ]
+        before = _seed(tracker, inputs)
         tracker.paused = was
         output = proceed(args, kwargs)
         tracker.paused = True
-        for _, value in _leaves(output, "", []) if torch.compiler.is_dynamo_compiling() else ():
-            tracker.remember(value.data if isinstance(value, PackedSequence) else value)
-        if learning and not tracker.setting.allow_mixing:
-            _check_outputs(tracker, output)
+        for _, value in _leaves(output, "", []):
+            tensor = value.data if isinstance(value, PackedSequence) else value
+            tracker.remember(tensor)
+            if tracker.plan.silent:
+                escapes.note(tracker, tensor)
+            if learning and not tracker.setting.allow_mixing:
+                _check_output(tracker, tensor)
         return output
     finally:
         tracker.paused = was

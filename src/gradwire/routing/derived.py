@@ -7,7 +7,7 @@ and once more for each way of silencing it. The model holds an alias that takes 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from gradwire.core.errors import RoutingError
 from gradwire.core.private.dispatch import version_of
-from gradwire.core.private.tracing import traced_version_and_memory
 from gradwire.ops import Call
 from gradwire.routing.follow.pointwise import DETACHING
 from gradwire.routing.follow.rows import left_behind, replaced, tensors_in
@@ -46,6 +45,15 @@ class View(NamedTuple):
         return View(copies[0][1].detach(), tuple(c for c, _ in live), tuple(t for _, t in live))
 
 
+class Source(NamedTuple):
+    """What a tensor is a view of: the parent, the tag that it had, and how to take the view."""
+
+    parent: Tensor
+    tag: Any
+    view: Callable[[Tensor], Tensor]
+    detaches: bool
+
+
 class Derived(NamedTuple):
     """The tag of such a tensor. `origin` is one of the parameters that it comes from.
 
@@ -57,12 +65,15 @@ class Derived(NamedTuple):
     views: dict[Pattern, View]
     version: int
     pending: tuple[Shares, ...]
+    escapes: tuple[list[str], ...] = ()
+    source: Source | None = None
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return left_behind(self, protocol)
 
 
 Weight = Leaf | Derived
+_READING = ("item", "tolist", "numpy", "float", "int", "bool")
 
 
 def origin(tag: Weight) -> Shares:
@@ -98,9 +109,9 @@ def stand_in(tracker: Tracker, view: View, leaf: bool, region: int | None) -> Te
     """Return the view's value, with a gradient that goes to one region only."""
     for shares, target in zip(view.shares, view.targets, strict=True):
         if region in shares.regions and region is not None:
-            if not leaf:
-                return target
-            if len(shares.regions) == 1:
+            if not leaf and torch.compiler.is_dynamo_compiling():
+                return target  # there `Tie` copies, which would hide that a result is a view
+            if not leaf or len(shares.regions) == 1:
                 return Tie.apply(view.value, target, True)  # type: ignore[no-any-return]
             return tracker.side(PartSite(shares, region), (), [view.value], [target])[0]
     return view.value
@@ -140,9 +151,33 @@ def derive(tracker: Tracker, func: Any, call: Call, operands: list[Tensor], in_p
     for n in range(len(flat[()][0][1])):
         views_n = {p: View.of([(c, outs[n]) for c, outs in copies]) for p, copies in flat.items()}
         shown.append(show(tracker, first, touched, views_n, pending, into))
+        if tracker.plan.escaped and isinstance(new := tracker.weight_of(shown[-1]), Derived):
+            cells = [c for _, tag in weights if isinstance(tag, Derived) for c in tag.escapes]
+            tracker.tag(shown[-1], new._replace(escapes=tuple(cells)))
     if in_place:
-        return None if call.name == "setitem_" else call.input
+        return None if call.name in ("setitem_", "set.data") else call.input
+    if not shown and touched and tracker.inside and call.name in _READING:
+        return _read(tracker, first, touched, results, call.name)
     return replaced(results[()][0][1], lambda _: shown.pop(0))
+
+
+def _everywhere(tracker: Tracker, touched: Pattern) -> Pattern:
+    """Return the regions that every example silences. A compiled graph cannot know."""
+    known = touched if tracker.inside and not torch.compiler.is_dynamo_compiling() else ()
+    return tuple([region for region in known if tracker.plan.silent[region].values.all()])
+
+
+def _read(tracker: Tracker, first: Shares, touched: Pattern, results: Any, op: str) -> Any:
+    """Return the Python value that an op read from weights, if all examples agree on it."""
+    everywhere = _everywhere(tracker, touched)
+    mixed = any(tracker.plan.silent[r].values.any() for r in touched if r not in everywhere)
+    values = [copies[0][1] for copies in results.values()]
+    if mixed and (op == "numpy" or any(value != values[0] for value in values)):
+        raise RoutingError(
+            f"Parameter {first.name!r} is silenced for some examples, so {tracker.place(op)} "
+            "cannot read one value from it. Keep it a tensor, with detach()."
+        )
+    return results[everywhere][0][1]
 
 
 def _pending(tags: list[Weight]) -> tuple[Shares, ...]:
@@ -166,12 +201,14 @@ def show(
 ) -> Tensor:
     """Return the tensor that the model holds for these views, written `into` another if given."""
     plain = views[()]
-    tensor = plain.value.detach()
+    tensor = views.get(_everywhere(tracker, touched), plain).value.detach()
     if plain.targets:
         tensor = tracker.side(TrapSite(first), (), [tensor], plain.targets[:1])[0]
     if into is not None:
         into.copy_(tensor)
         tensor = into
+        if not torch.compiler.is_dynamo_compiling() and not _everywhere(tracker, touched):
+            views = {**views, (): plain._replace(value=into.detach())}  # so writes reach both
     tag = None
     pending = pending if tracker.recomputable and tensor.is_floating_point() else ()
     if plain.targets or touched or pending:
@@ -179,19 +216,3 @@ def show(
         tag = Derived(first, touched, views, version, pending)
     tracker.tag(tensor, tag)
     return tensor
-
-
-def check_aliases(tracker: Tracker, operands: list[Tensor], in_place: bool) -> None:
-    """While Dynamo traces, the model holds copies, which a write to an alias would miss."""
-    before = tracker.overwritten
-    for n, tensor in enumerate(operands if in_place or before else ()):
-        tag = tracker.weight_of(tensor)
-        if isinstance(tag, Derived):
-            memory = traced_version_and_memory(tag.views[()].value)[1]
-            if memory in before:
-                raise RoutingError(
-                    f"A tensor computed from parameter {tag.origin.name!r} was changed in place "
-                    "through another view of it. Write that step out of place."
-                )
-            if in_place and n == 0:
-                tracker.overwritten += (memory,)

@@ -12,12 +12,13 @@ from gradwire.routing.derived import Derived, Weight
 from gradwire.routing.follow import RULES, unknown
 from gradwire.routing.follow.links import Each, join
 from gradwire.routing.follow.pointwise import DETACHING
-from gradwire.routing.follow.rows import SHARED, UNKNOWN, Fault, Rows, tensors_in
+from gradwire.routing.follow.rows import SHARED, Rows, tensors_in
 from gradwire.routing.follow.tracks import SEVERAL, Track, on_host
 from gradwire.routing.gates import Leaf
 from gradwire.routing.plan import Plan
 from gradwire.routing.scope import Scope
 from gradwire.routing.setting import Setting
+from gradwire.routing.unseen import Unseen
 
 _RESHAPING_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 
@@ -28,7 +29,7 @@ class Follower(Scope):
     def __init__(self, setting: Setting, plan: Plan) -> None:
         super().__init__(setting, setting.gates)
         self.setting, self.plan = setting, plan
-        self.opaque: tuple[str, ...] = ()  # custom Functions that have read live examples
+        self.unseen = Unseen(plan)
 
     def tag_of(self, value: Any) -> Any:
         """Return an argument's tag."""
@@ -38,16 +39,15 @@ class Follower(Scope):
         if torch.compiler.is_dynamo_compiling():
             return tag
         if tag is None:
-            if self.opaque and isinstance(value, Tensor) and (node := value.grad_fn) is not None:
-                name = type(node).__name__.removesuffix("Backward")
-                return (
-                    Rows(None, (), True, (), Fault(UNKNOWN, name, True))
-                    if name in self.opaque
-                    else None
-                )
+            if isinstance(value, Tensor) and (node := value.grad_fn) is not None:
+                return self.unseen.tag(node)
         elif type(tag) is Derived and tag.version not in (-1, version_of(value)):
             return None  # changed through an alias; its gradient will meet the trap
         return tag
+
+    def close(self) -> None:
+        super().close()
+        self.unseen.clean.clear()
 
     def rows_of(self, value: Any) -> Rows | None:
         tag = self.tag_of(value) if isinstance(value, Tensor) else None
@@ -76,12 +76,12 @@ class Follower(Scope):
 
     def unchanged(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rows | None:
         """Return the first operand's tag if the result simply has it too: the commonest case."""
-        key, x = self.key, args[0]
-        rows = getattr(x, key, None)
-        if type(rows) is not Rows or self.opaque or not torch.is_grad_enabled():
+        x = args[0]
+        rows = getattr(x, self.key, None)
+        if type(rows) is not Rows or not torch.is_grad_enabled():
             return None
         for other in (*args[1:], *kwargs.values()) if kwargs else args[1:]:
-            if isinstance(other, Tensor) and (name != "linear" or getattr(other, key, None)):
+            if isinstance(other, Tensor) and (name != "linear" or self.tag_of(other)):
                 return None
         if name != "linear":
             return rows if x.dtype.is_floating_point else None

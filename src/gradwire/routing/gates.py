@@ -30,10 +30,8 @@ class Guard:
     def __init__(self, shares: Shares, excused: Callable[[Shares], bool]) -> None:
         self.shares, self.excused = shares, excused
         self.sent: dict[int, Tensor] = {}
-        self.arrived = False
 
     def __call__(self, grad: Tensor | None) -> None:
-        self.arrived = True
         # While `sent` holds the tensor, the engine cannot add another gradient into it.
         if grad is None or self.sent.pop(id(grad), None) is not None:
             return
@@ -128,13 +126,9 @@ class Gates:
         """Whether every tensor in the slot has a tag under `key` that can take a gradient."""
         for module, attribute in self.slot.places:
             leaf = getattr(own_parameters(module).get(attribute), key, None)
-            if leaf is None or leaf.target is None:
+            if leaf is None or (type(leaf) is Leaf and leaf.target is None):
                 return False
         return True
-
-    def has_gradient(self) -> bool:
-        """Whether any tensor of the slot, sharded or whole, holds a gradient."""
-        return any(g.tensor.is_leaf and g.tensor.grad is not None for g in self._gates.values())
 
     def remove(self) -> None:
         """Stop guarding. Graphs that are pending still get their gradients through."""

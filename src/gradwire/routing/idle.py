@@ -1,4 +1,8 @@
-"""Keep a region still in an optimizer step for which no example taught it."""
+"""Keep a region still in an optimizer step for which nothing taught it.
+
+The gradient decides, so accumulation, dropped gradients and unrouted steps need no bookkeeping,
+and replicas agree because their gradients do.
+"""
 
 from collections.abc import Iterator
 
@@ -6,50 +10,36 @@ import torch
 from torch import Tensor, distributed
 
 from gradwire.core.cover import Cover
+from gradwire.core.shards import is_sharded, local, placement, shard_like
 from gradwire.routing.gates import Gates
 from gradwire.routing.shares import FREE, Shares
 
 
-class Idle:
-    """Remembers, for each parameter, the regions taught since its last step."""
+def _any(grad: Tensor, shares: Shares, region: int) -> Tensor:
+    """Whether this rank's part of the gradient has a non-zero entry in the region."""
+    found = local(grad).to_dense().ne(0)
+    if len(shares.regions) > 1:
+        found &= shard_like(shares.mask(region, found.device), grad)
+    return found.any()
 
-    def __init__(self, gates: list[Gates]) -> None:
-        self._gates = gates
-        self._taught: dict[Shares, set[int]] = {gate.shares: set() for gate in gates}
-        self._plain: set[Shares] = set()
 
-    def note(self, regions: set[int]) -> None:
-        """Count a backward that teaches these regions."""
-        # Gradients may have been dropped without a step, as a GradScaler does after an overflow.
-        arrived = any(gate.guard.arrived for gate in self._gates)
-        dropped = arrived and not any(gate.has_gradient() for gate in self._gates)
-        for gate in self._gates:
-            self._taught[gate.shares] = regions | (set() if dropped else self._taught[gate.shares])
-            gate.guard.arrived &= not dropped
-
-    def note_plain(self, shares: Shares) -> None:
-        """Count an unrouted gradient, which teaches all of a parameter."""
-        self._plain.add(shares)
-
-    def _stepping(self, ids: set[int]) -> list[Gates]:
-        return [gate for gate in self._gates if any(id(t) in ids for t in gate.slot.tensors())]
-
-    def still(self, ids: set[int]) -> Iterator[tuple[Tensor, Cover]]:
-        """Yield the entries of these parameters that no rank has taught."""
-        gates = self._stepping(ids)
-        claims = [(gate, r) for gate in gates for r in gate.shares.regions if r != FREE]
-        taught = [g.shares in self._plain or r in self._taught[g.shares] for g, r in claims]
-        if claims and distributed.is_available() and distributed.is_initialized():
-            flags = torch.tensor(taught, dtype=torch.int32, device=gates[0].slot.get().device)
-            distributed.all_reduce(flags, distributed.ReduceOp.MAX)
-            taught = flags.tolist()
-        for (gate, region), moves in zip(claims, taught, strict=True):
-            if not moves:
-                yield from ((tensor, gate.shares.covers[region]) for tensor in gate.slot.tensors())
-
-    def stepped(self, ids: set[int]) -> None:
-        """Start counting anew for these parameters."""
-        for gate in self._stepping(ids):
-            self._taught[gate.shares] = set()
-            self._plain.discard(gate.shares)
-            gate.guard.arrived = False
+def idle_entries(gates: list[Gates], ids: set[int]) -> Iterator[tuple[Tensor, Cover]]:
+    """Yield the regions' entries in these parameters, for each region with no gradient there."""
+    stepping = [(t, gate.shares) for gate in gates for t in gate.slot.tensors() if id(t) in ids]
+    stepping.sort(key=lambda pair: pair[0].numel())
+    regions = sorted({region for _, shares in stepping for region in shares.regions} - {FREE})
+    if not regions:
+        return
+    taught = torch.zeros(len(regions), dtype=torch.int32, device=stepping[0][0].device)
+    for n, region in enumerate(regions):
+        for tensor, shares in stepping:
+            if tensor.grad is not None and region in shares.regions:
+                taught[n] |= _any(tensor.grad, shares, region).to(taught.device)
+                if taught.is_cpu and taught[n]:  # elsewhere, looking would be a wait
+                    break
+    for mesh in dict.fromkeys(placement(t)[0] for t, _ in stepping if is_sharded(t)):
+        for group in mesh.get_all_groups():
+            distributed.all_reduce(taught, distributed.ReduceOp.MAX, group)
+    for region, moves in zip(regions, taught.tolist(), strict=True):
+        if not moves:
+            yield from ((t, s.covers[region]) for t, s in stepping if region in s.regions)

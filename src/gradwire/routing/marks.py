@@ -28,7 +28,8 @@ def mark_examples(tensor: Tensor, dim: int | None, *, tokens: int | None = None)
         tokens: The axis of the first input's token positions, if the tensor has them.
 
     Returns:
-        `tensor` itself.
+        `tensor` itself; or, if it was computed from routed parameters and no examples that
+        routing knew of, an equal tensor to use in its place.
     """
     if not isinstance(tensor, Tensor):
         raise RoutingError(f"mark_examples takes a tensor, got {type(tensor).__name__}.")
@@ -45,7 +46,7 @@ def mark_examples(tensor: Tensor, dim: int | None, *, tokens: int | None = None)
         )
         tag = Rows(along(EXAMPLES, dim % tensor.ndim, tensor.shape[dim]), positions)
     for scope in LOCAL.followers:
-        scope.mark(tensor, tag)
+        tensor = scope.mark(tensor, tag)
     if not LOCAL.followers and not torch.compiler.is_dynamo_compiling():
         MARKED[tensor] = tag
     return tensor

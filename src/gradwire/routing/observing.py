@@ -84,5 +84,7 @@ def hook_whole(tracker: Tracker, call: Call, tag: Derived) -> Any:
                 "alone, which each region gets a share of. Use gw.tap or gw.rewrite for that."
             )
 
-    handle = stand_in(tracker, view, False, FREE).register_hook(observe)
+    handle = next(
+        t for s, t in zip(view.shares, view.targets, strict=True) if s.regions == (FREE,)
+    ).register_hook(observe)
     return None if hook is retain else handle

@@ -35,6 +35,7 @@ class Plan(Ticketed):
         """The last number given to the tokens of a further input, such as position ids."""
         self.assumed: tuple[tuple[int, str], ...] = ()
         self.aligned: tuple[int, ...] = ()
+        self.escaped: list[list[str]] = []
         self.doubts: list[tuple[Tensor, str]] = []
         self.counted: dict[int, int] = {}
         self.recorded = False
@@ -68,7 +69,8 @@ class Plan(Ticketed):
                     detail = f" of {tokens} tokens" if values.ndim == 2 and tokens >= 0 else ""
                     raise RoutingError(
                         f"Region {self.names[region]!r} was given shape {tuple(values.shape)}, but "
-                        f"the batch has {examples} examples{detail}. Give one value for each; if "
+                        f"the batch has {examples} examples{detail}. Give one value for each, "
+                        "repeated if beam search repeats them. If "
                         "examples lie along another axis of the first input, set batch_dim."
                     )
         self._checked = self.taught, self.silent, self.sizes
@@ -146,7 +148,11 @@ class Plan(Ticketed):
                 f"order, {MARK}. If this is a penalty, compute it under router.unrouted()."
             )
         _, dims, inner, size, ids = rows.example
-        if values.ndim == len(dims) == inner == 1 and ids is None and shape[dims[0]] == size:
+        if (
+            values.ndim == len(dims) == inner == 1
+            and ids is None
+            and shape[dims[0]] == size == len(values)
+        ):
             return values.view([size if d in dims else 1 for d in range(len(shape))])
         message = f"{who} reads rows that belong to no one example. If they do, {MARK}."
         index = [self._owners(rows.example, shape, message)]

@@ -1,5 +1,6 @@
 """Say which examples teach which parameters."""
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -12,7 +13,7 @@ from gradwire.core.names import unwrap
 from gradwire.core.stillness import keep_still
 from gradwire.routing.attachment import attach
 from gradwire.routing.batch import Batch, Weights
-from gradwire.routing.idle import Idle
+from gradwire.routing.idle import idle_entries
 from gradwire.routing.plan import Plan
 from gradwire.routing.setting import Setting
 from gradwire.routing.shares import divide
@@ -60,10 +61,9 @@ class Router(Handle):
         self._setting = Setting(model, divide(model, regions), batch_dim, allow_mixing)
         self._examples = [0] * len(regions)
         self._lock = threading.Lock()
-        self._idle = Idle(self._setting.gates) if hold_idle else None
         self._undo.callback(attach(model, self._setting))
-        if self._idle is not None:
-            self._undo.callback(keep_still(self._idle.still, self._idle.stepped))
+        if hold_idle:
+            self._undo.callback(keep_still(functools.partial(idle_entries, self._setting.gates)))
 
     def batch(self, weights: Weights | None = None, *, silence: Weights | None = None) -> Batch:
         """Return the context manager in which to run one batch's forward.
@@ -85,15 +85,13 @@ class Router(Handle):
             for region, count in enumerate(learners):
                 self._examples[region] += count - plan.counted.get(region, 0)
                 plan.counted[region] = count
-        if self._idle is not None:
-            self._idle.note({region for region, count in enumerate(learners) if count})
 
     def unrouted(self) -> AbstractContextManager[None]:
         """Return a context manager in which every parameter learns as usual.
 
         It is for penalties and plain steps, and may stand inside a batch.
         """
-        return unrouted(self._setting, None if self._idle is None else self._idle.note_plain)
+        return unrouted(self._setting)
 
     def summary(self) -> Summary:
         """Return each region's parameters, entries, examples taught and present gradient norm."""
@@ -152,7 +150,7 @@ def route(
         batch_dim: The example axis of the first tensor input of each outermost call.
         allow_mixing: Accept ops that mix examples, such as BatchNorm in training. A weight then
             scales its example's rows, which also carry the gradient of the others' losses.
-        hold_idle: Keep a region still in an optimizer step for which no example taught it, in
+        hold_idle: Keep a region still in an optimizer step for which its gradient is all zero, in
             spite of momentum and weight decay.
     """
     return Router(model, regions, batch_dim, allow_mixing, hold_idle)

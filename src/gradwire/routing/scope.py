@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwire.core import calls
+from gradwire.core.errors import RoutingError
 from gradwire.core.local import LOCAL
 from gradwire.core.passage import Step
 from gradwire.core.private import attributes, compiler, detours
@@ -30,8 +31,20 @@ _traced: list[bool] = []
 @compiler.constant
 def begin_tracing() -> None:
     """Get ready for Dynamo. Call it wherever a traced graph may start."""
+    if torch.__version__ < "2.13":
+        raise RoutingError(
+            f"Routing under torch.compile needs torch 2.13 or later; this is {torch.__version__}. "
+            "Upgrade, or run routed batches without compiling."
+        )
     detours.show_every_op(Scope)
     _traced[:] = [True]
+
+
+class Callee(NamedTuple):
+    """The module of an outermost call: whether it is the whole model, and its first argument."""
+
+    whole: bool
+    first: str
 
 
 class Scope(TorchFunctionMode):
@@ -61,7 +74,7 @@ class Scope(TorchFunctionMode):
         raise NotImplementedError
 
     def outermost(
-        self, proceed: calls.Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, callee: Callee, proceed: calls.Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Run an outermost call of the model or of one of its modules."""
         return proceed(args, kwargs)
@@ -70,8 +83,9 @@ class Scope(TorchFunctionMode):
         """Apply a step that changes only gradients; see `core.passage`."""
         return step(tensors, True)
 
-    def mark(self, tensor: Tensor, tag: Any) -> None:
+    def mark(self, tensor: Tensor, tag: Any) -> Tensor:
         """Take the user's word for a tensor's example axis."""
+        return tensor
 
     @compiler.never_a_frame
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -8,6 +8,7 @@ from torch import nn
 
 from gradwire.core.errors import RoutingError
 from gradwire.core.names import describe, named_modules
+from gradwire.core.private.modules import own_buffers
 from gradwire.core.slots import Slot
 from gradwire.routing.gates import Gates
 from gradwire.routing.shares import Shares
@@ -23,6 +24,7 @@ class Setting:
         self.excused: set[Shares] = set()
         """Parameters that a custom Function read under `unrouted`, since the last batch began."""
         self.gates = [Gates(slot, own, self.excused.__contains__) for slot, own in shares.items()]
+        self.buffers = [own for module in model.modules() if (own := own_buffers(module))]
         self.before_block: Callable[[], None] | None = None
         self._names = {
             id(module): (name, module) for name, module in reversed(list(named_modules(model)))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradwire.core.errors import RoutingError
 from gradwire.core.private.dispatch import recording
+from gradwire.routing.follow.composed import MATRIX
 from gradwire.routing.follow.rows import Rows, tensors_in
 from gradwire.routing.picks import selected, weighed
 from gradwire.routing.plan import MARK, Plan
@@ -76,7 +77,8 @@ class TrapSite(NamedTuple):
                     "gw.mark_examples helps only with activations."
                     if culprit
                     else "that never met the batch's examples. If it is a penalty, compute it "
-                    f"under router.unrouted(). If its input holds examples, {MARK}."
+                    f"under router.unrouted(). If its input holds examples, {MARK}. If it was "
+                    "copied into a view of another tensor, assign it instead: x[i] = y."
                 )
             )
         return [torch.zeros_like(grads[0])]
@@ -190,6 +192,9 @@ class RerunSite(NamedTuple):
         for n, rows in self.inputs:
             keep = plan.teaching(region, rows, tensors[n].shape, shares, self.op)
             tensors[n] = selected(tensors[n], keep)
+            if self.op in MATRIX and keep.shape[-2:].numel() == 1 and tensors[n].ndim > 2:
+                eye = torch.eye(*tensors[n].shape[-2:]).to(tensors[n])
+                tensors[n] = tensors[n] + selected(eye.expand_as(tensors[n]), ~keep)
         arriving = {
             n: weighed(grad, plan.weights(region, rows, grad.shape, shares, self.op))
             for (n, rows), grad in zip(self.outputs, grads, strict=True)

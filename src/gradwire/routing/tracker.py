@@ -12,8 +12,18 @@ from gradwire.core.passage import Step
 from gradwire.core.private.dispatch import PASS_THROUGH, running_function
 from gradwire.ops import Call
 from gradwire.ops.norms import RUNNING
-from gradwire.routing import boundary, derived, marks, observing, opening
+from gradwire.routing import (
+    aliases,
+    boundary,
+    derived,
+    escapes,
+    marks,
+    observing,
+    opening,
+    overwrites,
+)
 from gradwire.routing.derived import Derived
+from gradwire.routing.fixtures import Fixtures
 from gradwire.routing.follow.pointwise import (
     ARITHMETIC,
     BROADCASTING,
@@ -21,13 +31,14 @@ from gradwire.routing.follow.pointwise import (
     DETACHING,
     STRETCHING,
 )
-from gradwire.routing.follow.rows import Rows, tensors_in
+from gradwire.routing.follow.rows import SHARED, Rows, tensors_in
 from gradwire.routing.follow.shapes import RESHAPING
 from gradwire.routing.follow.tracks import Shape, filled
 from gradwire.routing.follower import Follower
 from gradwire.routing.gates import Leaf
 from gradwire.routing.meeting import meet
 from gradwire.routing.plan import Plan
+from gradwire.routing.scope import Callee
 from gradwire.routing.setting import Setting
 from gradwire.routing.shares import FREE, Shares
 from gradwire.routing.side import Side
@@ -48,12 +59,13 @@ class Tracker(Follower):
         self.tokens = True  # whether to follow the first input's token positions
         self.unchecked: list[tuple[Rows, Shape, Shares, str]] | None = None
         """Uses to check when late weights come; `None` if all the weights are there."""
+        self.fixtures = Fixtures(setting.buffers)
         self.first_inputs: list[Any] = []
-        self.overwritten: tuple[int, ...] = ()  # see `derived.check_aliases`
+        self.overwritten: tuple[int, ...] = ()  # see `aliases.before_use`
 
     def twin(self) -> Self:
         twin = type(self)(self.setting, self.plan, self.ticket)
-        twin.tokens = self.tokens
+        twin.tokens, twin.unseen.start = self.tokens, self.unseen.start
         return twin
 
     def handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -69,8 +81,14 @@ class Tracker(Follower):
         tags = [tag for tag in map(self.tag_of, operands) if tag is not None]
         if name in RUNNING:
             boundary.check_batch_norm(self, Call(name, args, kwargs))
-        if not tags and not (name == "copy_" or "out" in kwargs):
-            return func(*args, **kwargs)
+        if not tags and "out" not in kwargs:
+            out = func(*args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                if isinstance(out, Tensor) and out.requires_grad and self.inside:
+                    self.tag(out, SHARED)  # past a graph break, its graph says nothing
+            elif not self.inside:
+                self.fixtures.note(name, operands, out)
+            return out
         recording = torch.is_grad_enabled()
         if not recording and not torch.compiler.is_dynamo_compiling():
             function = running_function()
@@ -78,8 +96,9 @@ class Tracker(Follower):
                 out = func(*args, **kwargs)
                 self.tag(out, tags[0])
                 return out
-            if function is not None:
-                self._note_unseen(function, tags)
+            for tag in tags if function is not None else ():
+                if not isinstance(tag, Rows):
+                    derived.origin(tag).unseen = f"the autograd.Function {function}"
         if (
             len(tags) == 1
             and name in _ELEMENTWISE
@@ -98,17 +117,13 @@ class Tracker(Follower):
         in_place = (name.endswith("_") or bool(kwargs.get("inplace"))) and isinstance(
             call.input, Tensor
         )
+        if in_place and not torch.compiler.is_dynamo_compiling():
+            overwrites.prepare(self, call.input)
         weights = [tag for tag in tags if not isinstance(tag, Rows)]
-        if weights and (self.plan.silent or recording or self.recomputable):
+        edits = (in_place or name == "set.data") and isinstance(self.weight_of(call.input), Derived)
+        if weights and (self.plan.silent or recording or self.recomputable or edits):
             return self._with_weights(func, call, operands, in_place, len(weights) < len(tags))
         return self.run(func, call, operands, in_place)
-
-    def _note_unseen(self, function: str, tags: list[Any]) -> None:
-        for tag in tags:
-            if not isinstance(tag, Rows):
-                derived.origin(tag).unseen = f"the autograd.Function {function}"
-            elif tag.live and function not in self.opaque:
-                self.opaque += (function,)
 
     def _with_weights(
         self, func: Any, call: Call, operands: list[Tensor], in_place: bool, data: bool
@@ -116,8 +131,8 @@ class Tracker(Follower):
         own = self.weight_of(call.input)
         if call.name in ("register_hook", "retain_grad") and isinstance(own, Derived):
             return observing.hook_whole(self, call, own)
-        if torch.compiler.is_dynamo_compiling():
-            derived.check_aliases(self, operands, in_place)
+        in_place = in_place or (call.name == "set.data" and isinstance(own, Derived))
+        aliases.before_use(self, operands, in_place, data)
         leaf = isinstance(own, Leaf)
         if (
             leaf and (in_place or call.name in ("register_hook", "retain_grad", "set.data"))
@@ -130,13 +145,17 @@ class Tracker(Follower):
             and func(*call.args, **call.kwargs) is call.input
         ):
             return call.input
-        if data and not torch.compiler.is_dynamo_compiling():
-            boundary.check_unsharded(self, operands)
+        if self.inside and not torch.compiler.is_dynamo_compiling():
+            boundary.check_plain(self, operands)
         if data and (result := meet(self, func, call, in_place)) is not None:
+            escapes.resolve(self, operands)
             return result[0]
         if "out" in call.kwargs:
             return func(*call.args, **call.kwargs)
-        return derived.derive(self, func, call, operands, in_place)
+        out = aliases.derive_aliased(self, func, call, operands, in_place)
+        if not self.inside and not torch.compiler.is_dynamo_compiling():
+            self.fixtures.note_weight([(t, self.weight_of(t) is not None) for t in operands], out)
+        return out
 
     def admit(
         self, rows: Rows, shape: Shape, first: Shares, claims: Sequence[Shares], op: str
@@ -174,9 +193,12 @@ class Tracker(Follower):
             return traced_side(site, self.ticket, saved, results, targets)  # type: ignore[no-any-return]
         return Side.apply((site, self.plan, saved, len(results)), *results, *targets)  # type: ignore[no-any-return]
 
-    def mark(self, tensor: Tensor, tag: Any) -> None:
-        if self.weight_of(tensor) is not None:  # exact without an axis
-            return
+    def mark(self, tensor: Tensor, tag: Any) -> Tensor:
+        if self.weight_of(tensor) is not None:
+            if not isinstance(tag, Rows):
+                return tensor
+            zeros = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+            return tensor + self.mark(zeros, tag)  # here the weight meets its examples
         if isinstance(tag, Rows):
             marks.count(self.plan, tag)
             if not torch.compiler.is_dynamo_compiling():
@@ -184,9 +206,12 @@ class Tracker(Follower):
             old = self.rows_of(tensor)
             tag = tag.alive(tensor.requires_grad or (old is not None and old.live))
         self.tag(tensor, tag)
+        return tensor
 
-    def outermost(self, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return boundary.outermost(self, proceed, args, kwargs)
+    def outermost(
+        self, callee: Callee, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return boundary.outermost(self, callee, proceed, args, kwargs)
 
     def across(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
         if self.paused:

@@ -1,6 +1,6 @@
 """A block in which routed parameters learn as if there were no router."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -14,36 +14,26 @@ from gradwire.routing.follow.rows import replaced, tensors_in
 from gradwire.routing.gates import Leaf
 from gradwire.routing.scope import Scope
 from gradwire.routing.setting import Setting
-from gradwire.routing.shares import Shares
 from gradwire.routing.side import Tie
 
 _ON_THE_PARAMETER = ("register_hook", "retain_grad", "set.data")
-
-OnGradient = Callable[[Shares], None] | None
-"""Told of each parameter that a plain gradient reaches."""
 
 
 class Unrouted(Scope):
     """Sends each use of a routed parameter through its gate, whole."""
 
-    def __init__(self, setting: Setting, on_gradient: OnGradient) -> None:
+    def __init__(self, setting: Setting) -> None:
         super().__init__(setting, setting.gates)
-        self.setting, self.on_gradient = setting, on_gradient
-        self.used: tuple[Shares, ...] = ()  # where no hook can tell of the gradient
+        self.setting = setting
 
     def twin(self) -> Self:
-        return type(self)(self.setting, self.on_gradient)
+        return type(self)(self.setting)
 
     def _gated(self, tensor: Tensor) -> Tensor:
         leaf = getattr(tensor, self.key, None)
         if not isinstance(leaf, Leaf) or leaf.target is None or not tensor.requires_grad:
             return tensor
         alias: Tensor = Tie.apply(tensor.detach(), leaf.target, True)
-        if (tell := self.on_gradient) is not None:
-            if torch.compiler.is_dynamo_compiling():
-                self.used += (leaf.shares,)
-            else:
-                alias.register_hook(lambda _: tell(leaf.shares))
         return alias
 
     def handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,9 +42,7 @@ class Unrouted(Scope):
         if leaves and torch.is_grad_enabled() and name not in _ON_THE_PARAMETER:
             args, kwargs = replaced((args, kwargs), self._gated)
         elif leaves and not torch.compiler.is_dynamo_compiling() and running_function():
-            for leaf in leaves:
-                self.setting.excused.add(leaf.shares)
-                self.used += (leaf.shares,)
+            self.setting.excused.update(leaf.shares for leaf in leaves)
         return func(*args, **kwargs)
 
     def across(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
@@ -66,16 +54,14 @@ class Unrouted(Scope):
 
 
 @contextmanager
-def unrouted(setting: Setting, on_gradient: OnGradient = None) -> Iterator[None]:
+def unrouted(setting: Setting) -> Iterator[None]:
     """Open the block, setting aside a batch of the same router that is open around it."""
     setting.begin_block()
     with ExitStack() as stack:
         for scope in LOCAL.followers:
             if scope.owner is setting:
                 stack.enter_context(scope.pause())
-        block = Unrouted(setting, on_gradient)
+        block = Unrouted(setting)
         block.open()
         stack.callback(block.close)
         yield
-    for shares in block.used if on_gradient is not None else ():
-        on_gradient(shares)  # type: ignore[misc]

@@ -82,6 +82,16 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def node_number(node: Any) -> int:
+    """Return a node's place in the order in which its thread made nodes."""
+    return int(node._sequence_nr())
+
+
+def next_node_number() -> int:
+    """Return the place of this thread's next node."""
+    return torch._C._autograd._get_sequence_nr()
+
+
 def run_early(node: Any) -> None:
     """Have the engine run `node` as soon as it is ready, as it does gradient accumulation."""
     node._set_sequence_nr(2**64 - 2)

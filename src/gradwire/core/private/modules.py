@@ -35,6 +35,11 @@ def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
     return module._parameters  # type: ignore[return-value]
 
 
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the live dict of a module's own buffers."""
+    return module._buffers
+
+
 def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
     """Return a module's children, with one entry for each name of a repeated child."""
     return module._modules

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradwire.ops import Call
 from gradwire.routing.follow import (
+    composed,
     indexing,
     layers,
     movers,
@@ -20,10 +21,9 @@ from gradwire.routing.follow import (
 from gradwire.routing.follow.links import Link, Rule
 from gradwire.routing.follow.rows import RowsOf, tensors_in
 
+_FAMILIES = (indexing, layers, movers, pointwise, products, recurrent, reductions, shapes)
 RULES: dict[str, Rule] = {
-    name: rule
-    for family in (indexing, layers, movers, pointwise, products, recurrent, reductions, shapes)
-    for name, rule in family.RULES.items()
+    name: rule for family in (*_FAMILIES, composed) for name, rule in family.RULES.items()
 }
 
 

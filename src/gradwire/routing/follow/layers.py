@@ -1,5 +1,7 @@
 """Convolutions, pooling, norms and look-ups: ops with fixed roles for their axes."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +10,7 @@ from gradwire.ops import Call, parse
 from gradwire.ops.norms import RUNNING, ChannelNorm
 from gradwire.routing.follow.links import CONTRACTED, Link, Rule, blended
 from gradwire.routing.follow.rows import RowsOf, tensors_in
+from gradwire.routing.follow.tracks import Track
 
 
 def _only(x: Tensor, fates: tuple[int, ...], call: Call) -> list[Link]:
@@ -23,7 +26,26 @@ def _conv(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
     x = call.input
     channels = x.ndim - 1 - int(call.name[-2])
     fates = _keeping(x, channels)
-    return _only(x, (*fates[:channels], CONTRACTED, *fates[channels + 1 :]), call)
+    links = _only(x, (*fates[:channels], CONTRACTED, *fates[channels + 1 :]), call)
+    rows, weight, groups = rows_of(x), call.get(1, "weight"), call.get(6, "groups", 1)
+
+    def by_group(tensor: Tensor, axis: int) -> Link:
+        def move(track: Track) -> Track | None:
+            one_each = track.size == groups and tensor.shape[axis] == groups * track.inner
+            if track.dims != (axis,) or not one_each:
+                return None
+            return track._replace(dims=(channels,), inner=out.shape[channels] // groups)
+
+        return tensor, move
+
+    # Weights for each example, as in StyleGAN2: the batch is folded into groups of channels.
+    if rows is not None and rows.example is not None and rows.example.dims == (channels,):
+        return [
+            by_group(x, channels),
+            by_group(weight, 0),
+            *(k for k in links[1:] if k[0] is not weight),
+        ]
+    return links
 
 
 def _spatial(rank: int | None) -> Rule:

@@ -114,6 +114,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(SPLITTING, _mover(_dim_at(2, 0), several=True)),
     **dict.fromkeys(["narrow", "select", "index_select"], _mover(_dim_at(1))),
     **dict.fromkeys(["masked_select", "take", "diagonal", "rot90"], _mover(lambda call: None)),
+    "vsplit": _mover(lambda call: 0, several=True),
+    "hsplit": _mover(lambda call: min(1, call.input.ndim - 1), several=True),
     "unbind": _mover(_dim_at(1, 0), several=True),
     "unfold": _mover(_dim_at(1, keyword="dimension")),
     "flip": _mover(_flipped),

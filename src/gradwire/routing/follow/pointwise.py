@@ -43,7 +43,7 @@ _RANDOM = """
 RANDOM = frozenset(_RANDOM.split())
 """Ops with a rule, here or elsewhere, that may draw random numbers; plain dropout aside."""
 
-DETACHING = frozenset(["data", "detach"])
+DETACHING = frozenset(["data", "detach", "tensor"])
 
 # The values come from the first argument; any other tensor lends a dtype, device or table.
 _COPYING = """
@@ -89,5 +89,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys([*COPYING, *STRETCHING], _first),
     **dict.fromkeys(["zero", "uniform", "random", "exponential"], _overwritten),
     "copy": _copy,
+    "new_tensor": _copy,
     "broadcast_tensors": _each,
 }

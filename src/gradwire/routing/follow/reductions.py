@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from gradwire.ops import Call
-from gradwire.routing.follow.links import CONTRACTED, SUMMED, Link, Rule, blended
+from gradwire.routing.follow.links import SUMMED, Each, Link, Rule, blended
 from gradwire.routing.follow.pointwise import broadcasting
 from gradwire.routing.follow.rows import RowsOf, tensors_in
 from gradwire.routing.follow.shapes import axes
@@ -32,9 +34,16 @@ def _reduction(position: int, default: Any = None, operands: int = 1) -> Rule:
     return rule
 
 
+def _quantile(call: Call, out: Any, rows_of: RowsOf) -> list[Link] | Each:
+    several = isinstance(call.get(1, "q"), Tensor)  # which may add an axis in front
+    return [(call.input, None)] if several else _reduction(2)(call, out, rows_of)
+
+
 def _scan(position: int, default: Any = None, keyword: str = "dim") -> Rule:
     def rule(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
         x, dims = call.input, call.get(position, keyword, default)
+        if dims is None and "softm" in call.name:  # PyTorch's old choice of an axis
+            dims = 0 if x.ndim in (0, 1, 3) else 1
         if out.ndim != x.ndim or len(tensors_in(call.args, call.kwargs)) > 1:
             return [(t, None) for t in tensors_in(call.args, call.kwargs)]
         over = list(range(x.ndim)) if dims is None else axes(dims, x.ndim)
@@ -60,18 +69,6 @@ def _loss(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
     return links
 
 
-def _last_axes(count: int) -> Rule:
-    """Make the rule of an op on vectors or matrices, batched over the leading axes."""
-
-    def rule(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
-        tensors = tensors_in(call.args, call.kwargs)
-        if any(t.ndim != tensors[0].ndim or t.ndim < count for t in tensors):
-            return [(t, None) for t in tensors]
-        return [(t, (*range(t.ndim - count), *[CONTRACTED] * count)) for t in tensors]
-
-    return rule
-
-
 _OVER_CLASSES = ("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
 _LOSSES = """
     binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedding_loss
@@ -86,11 +83,6 @@ _SCANNING = """
     cummax cummin cumprod cumsum log_softmax logcumsumexp softmax softmin special_log_softmax
     special_softmax
 """
-_MATRIX = """
-    cholesky det inverse linalg_cholesky linalg_det linalg_eigh linalg_inv linalg_matrix_exp
-    linalg_pinv linalg_qr linalg_slogdet linalg_solve linalg_solve_triangular linalg_svd logdet
-    matrix_exp
-"""
 _FOURIER = ("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft")
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_REDUCING.split(), _reduction(1)),
@@ -101,8 +93,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys([f"{name}2" for name in _FOURIER], _scan(2, (-2, -1))),
     **dict.fromkeys([f"{name}n" for name in _FOURIER], _scan(2)),
     **dict.fromkeys([*_OVER_CLASSES, *_LOSSES.split()], _loss),
-    **dict.fromkeys(_MATRIX.split(), _last_axes(2)),
-    **dict.fromkeys(["multinomial", "pairwise_distance"], _last_axes(1)),
+    **dict.fromkeys(["fft_fftshift", "fft_ifftshift"], _scan(1)),
+    **dict.fromkeys(["quantile", "nanquantile"], _quantile),
     "kthvalue": _reduction(2, -1),
     "cosine_similarity": _reduction(2, 1, operands=2),
     "linalg_vecdot": _reduction(2, -1, operands=2),

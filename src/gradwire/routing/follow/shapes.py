@@ -89,7 +89,8 @@ def _identical(tracks: list[Track]) -> bool:
 def _cat(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
     pieces = list(call.get(0, "tensors"))
     stacked = call.name == "stack"
-    dim = {"vstack": 0, "hstack": min(1, out.ndim - 1)}.get(call.name, call.get(1, "dim", 0))
+    dim = _SIDES.get(call.name, call.get(1, "dim", 0))
+    dim = 0 if call.name == "hstack" and out.ndim == 1 else dim
     dim %= out.ndim
     pieces = [p for p in pieces if stacked or p.numel() or p.ndim == out.ndim]
     if not stacked and any(p.ndim != out.ndim for p in pieces):
@@ -124,6 +125,7 @@ def _cat(call: Call, out: Any, rows_of: RowsOf) -> list[Link]:
     return links
 
 
+_SIDES = {"vstack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
 RESHAPING = frozenset(
     ["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze"]
 ) | {"unsqueeze", "_unsafe_view"}
@@ -131,7 +133,7 @@ _SWAPPING = ["transpose", "swapaxes", "swapdims", "t", "T", "mT", "H", "mH", "ad
 RULES: dict[str, Rule] = {
     **dict.fromkeys(RESHAPING, _reshape),
     **dict.fromkeys(_SWAPPING, _transpose),
-    **dict.fromkeys(["cat", "concat", "concatenate", "stack", "vstack", "hstack"], _cat),
+    **dict.fromkeys(["cat", "concat", "concatenate", "stack", *_SIDES], _cat),
     "permute": _permute,
     "movedim": _movedim,
     "moveaxis": _movedim,

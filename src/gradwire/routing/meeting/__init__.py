@@ -32,7 +32,7 @@ def meet(tracker: Tracker, func: Any, call: Call, in_place: bool) -> tuple[Any] 
             return layer_use(tracker, call, layer, weight, bias)
     name = call.name.removesuffix("_")
     if "out" not in call.kwargs and name not in _SCALAR_OPERAND:
-        if name in BROADCASTING or name == "copy":
+        if name in BROADCASTING or name in ("copy", "broadcast_tensors"):
             return spread_use(
                 tracker, func, call, in_place, broadcasting(call, None, tracker.rows_of)
             )

@@ -16,6 +16,7 @@ from gradwire.routing.follow import RULES
 from gradwire.routing.follow.products import ATTENTION
 from gradwire.routing.follow.recurrent import FUSED
 from gradwire.routing.follow.rows import Rows, replaced, tensors_in
+from gradwire.routing.shares import Shares
 from gradwire.routing.sites import (
     Conditions,
     Hole,
@@ -39,6 +40,14 @@ def _draws(call: Call) -> bool:
     return call.name == ATTENTION and bool(call.get(4, "dropout_p"))
 
 
+def _unroutable(tracker: Tracker, first: Shares, call: Call) -> RoutingError:
+    return RoutingError(
+        f"Parameter {first.name!r} is used by {tracker.place(call.name)}, which gradwire "
+        "cannot route. Write that step with ordinary ops, or leave the parameter out of the "
+        "regions; gw.mark_examples helps only with activations."
+    )
+
+
 def rerun_use(tracker: Tracker, func: Any, call: Call, in_place: bool) -> tuple[Any] | None:
     """Run an op that will run again in the backward, once for each region."""
     name, plan = call.name.removesuffix("_"), tracker.plan
@@ -49,11 +58,7 @@ def rerun_use(tracker: Tracker, func: Any, call: Call, in_place: bool) -> tuple[
     if name not in RULES or "out" in call.kwargs:
         if not torch.is_grad_enabled() and not touched:
             return (tracker.run(func, call, operands, in_place),)
-        raise RoutingError(
-            f"Parameter {first.name!r} is used by {tracker.place(call.name)}, which gradwire "
-            "cannot route. Write that step with ordinary ops, or leave the parameter out of the "
-            "regions; gw.mark_examples helps only with activations."
-        )
+        raise _unroutable(tracker, first, call)
     conditions = Conditions.now(operands[0].device, _draws(call))
     found: list[Rows | None] = []
     results: list[Any] = []
@@ -72,6 +77,8 @@ def rerun_use(tracker: Tracker, func: Any, call: Call, in_place: bool) -> tuple[
             found = [tracker.follow(call, outs[0], n, t) for n, t in enumerate(outs)]
             if all(rows is None for rows in found):
                 return None
+            if any(r is None and t.is_floating_point() for r, t in zip(found, outs, strict=True)):
+                raise _unroutable(tracker, first, call)
         outs = _teach(tracker, func, call, in_place, conditions, first, views, outs, found)
         results.append((pattern, outs))
     merged = []
@@ -98,7 +105,7 @@ def _teach(
     call: Call,
     in_place: bool,
     conditions: Conditions,
-    first: Any,
+    first: Shares,
     views: Sequence[View],
     outs: list[Tensor],
     found: list[Rows | None],
@@ -132,6 +139,7 @@ def _teach(
         if (
             rows is not None
             and rows.example is not None
+            and (tensor.is_floating_point() or tensor.is_complex())  # indices stay as they are
             and tracker.fits(call, tensor, outs[0], outputs[0][1])
         ):
             # With another sequence in the op, an excluded position may still be read by the rest.

@@ -10,7 +10,7 @@ from gradwire.ops import Call
 from gradwire.routing import silence
 from gradwire.routing.derived import Weight, origin, silenced, view_of
 from gradwire.routing.follow.links import Link, join
-from gradwire.routing.follow.rows import Rows, replaced
+from gradwire.routing.follow.rows import Rows, replaced, tensors_in
 from gradwire.routing.meeting.rerun import rerun_use
 from gradwire.routing.sites import (
     SpreadSite,
@@ -56,7 +56,8 @@ def spread_use(
     else:
         out = func(*args, **kwargs)
     out = call.input if in_place else out
-    tracker.retag(out, rows, in_place)
+    for result in tensors_in((out,), {}):
+        tracker.retag(result, rows, in_place)
     return (out,)
 
 
