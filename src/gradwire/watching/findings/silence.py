@@ -12,8 +12,8 @@ DEAD = 0.7
 """The share of dead units that is a finding. A deep ReLU net starts with up to half of them."""
 ROWS = 16
 """The fewest examples or positions from which a unit can be called dead."""
-FIRINGS = 6
-"""How often the live units must have got a gradient, on average, for silence not to be chance."""
+SPARSE_ROWS = 2
+"""Where the live units fire at a rate p, it takes this many over p squared."""
 WAKING_UPDATES, WAKING_STEPS = 5, 100
 """How long a layer that starts at zero may keep the gradient from the layers before it."""
 
@@ -57,7 +57,8 @@ def _has_had_its_chances(evidence: Evidence, layer: Layer) -> bool:
     """A trained ReLU layer may be so sparse that most of its units sit a short input out."""
     figures, rows = evidence.figures[layer.name], sum(evidence.ledger.rows[layer.index])
     density = 1 - figures.grad_output.zero_share if figures.grad_output else 1
-    return rows >= ROWS and rows * density >= FIRINGS * (1 - (figures.dead_share or 0))
+    live = 1 - (figures.dead_share or 0)
+    return rows >= ROWS and rows * density**2 >= SPARSE_ROWS * live**2
 
 
 def _mostly_dead(evidence: Evidence, position: int) -> list[Finding]:
