@@ -1,8 +1,6 @@
 """Two gloo ranks. Only rank 0 watches: if watching communicated, the other would hang."""
 
 import copy
-import datetime
-import os
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
+from tests.ranks import on_two_ranks
 from tests.watching.reference import Net, assert_figures, plain_gradients, squared
 
 
@@ -89,11 +88,7 @@ def check(rank, wrap, *, watch_first=False, reentrant=None, hold=False, compiled
         assert watcher.report().layers["3"].update_ratio == pytest.approx(ratio, rel=1e-4)
 
 
-def worker(rank, store):
-    torch.set_num_threads(1)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
-    timeout = datetime.timedelta(seconds=180)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+def worker():
     for wrap in (nn.parallel.DistributedDataParallel, shard):
         for options in (
             {},
@@ -104,13 +99,11 @@ def worker(rank, store):
             {"compiled": True},
         ):
             try:
-                check(rank, wrap, **options)
+                check(dist.get_rank(), wrap, **options)
             except Exception as error:
                 error.add_note(f"Under {wrap.__name__} with {options}")
                 raise
-    dist.barrier()
-    dist.destroy_process_group()
 
 
-def test_ddp_and_fsdp_give_the_ranks_own_figures_without_communication(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+def test_ddp_and_fsdp_give_the_ranks_own_figures_without_communication():
+    on_two_ranks(worker)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from tests.routing.reference import compiled_routing
 from tests.watching.reference import (
     assert_figures,
     assert_stats,
@@ -97,7 +98,7 @@ def test_routing_changes_the_parameters_figures_alone():
     assert report.findings == []
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=compiled_routing)])
 def test_a_silenced_layer_is_no_finding(loss, compiled):
     torch.compiler.reset()
     model = mlp(2, activation=nn.ReLU)
