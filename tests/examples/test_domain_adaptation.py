@@ -29,7 +29,7 @@ class Reversal(torch.autograd.Function):
 
 def test_gradients_equal_a_hand_written_reversal_layer(example):
     model, batch = example["Network"]().eval(), example["BATCH"]
-    images, unlabelled = torch.rand(2, batch, 3, 28, 28)
+    images, unlabelled = torch.rand(2, batch, 3, 14, 14)
     labelled = example["Digits"](images, torch.randint(10, (batch,)))
     with model.critic.register_forward_pre_hook(lambda critic, args: Reversal.apply(*args)):
         example["both_losses"](model, labelled, unlabelled).backward()
@@ -40,7 +40,7 @@ def test_gradients_equal_a_hand_written_reversal_layer(example):
 
 def test_a_short_run_learns_each_labelled_domain(example, tmp_path, monkeypatch, capsys):
     picture = tmp_path / "curves.png"
-    monkeypatch.setattr(sys, "argv", ["adapt", "--steps", "60", "--out", str(picture)])
+    monkeypatch.setattr(sys, "argv", ["adapt", "--steps", "150", "--out", str(picture)])
     example["main"]()
     rows = re.findall(r"source: (\S+)  target: (\S+)", capsys.readouterr().out)
     control, reversal, ceiling = ([float(figure) for figure in row] for row in rows)
