@@ -25,8 +25,8 @@ OPTIMIZERS = {
 
 
 @contextlib.contextmanager
-def still(idle, after=lambda ids: None):
-    undo = keep_still(idle, after)
+def still(idle):
+    undo = keep_still(idle)
     yield
     undo()
 
@@ -67,23 +67,13 @@ def test_state_made_in_that_step_starts_at_zero():
         assert torch.equal(optimizer.state[layer.weight][key] == 0, MASK)
 
 
-def test_idle_is_asked_after_the_closure_and_after_comes_last():
+def test_idle_is_asked_after_the_closure():
     layer, log = nn.Linear(3, 2, bias=False), []
     optimizer, ids = OPTIMIZERS["sgd"](layer.parameters()), {id(layer.weight)}
-    with still(lambda i: log.append(("idle", i)) or [], lambda i: log.append(("after", i))):
+    with still(lambda i: log.append(("idle", i)) or []):
         step(layer, optimizer, log)
     step(layer, optimizer, log)
-    assert log == ["closure", ("idle", ids), ("after", ids), "closure"]
-
-
-def test_after_may_undo_the_registration():
-    layer = nn.Linear(3, 2, bias=False)
-    start, optimizer = layer.weight.detach().clone(), OPTIMIZERS["sgd"](layer.parameters())
-    undo = keep_still(lambda ids: [(layer.weight, COVERS["whole"])], lambda ids: undo())
-    for moves in (False, True):
-        step(layer, optimizer)
-        assert torch.equal(layer.weight, start) != moves
-    undo()
+    assert log == ["closure", ("idle", ids), "closure"]
 
 
 def test_with_holds():

@@ -1,15 +1,7 @@
-"""Two gloo processes on loopback, against one process with the hold written by hand.
-
-The test runs this file once for each rank.
-"""
+"""Two gloo processes on loopback, against one process with the hold written by hand."""
 
 import contextlib
-import datetime
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 from torch import distributed as dist
@@ -19,23 +11,7 @@ import gradwire as gw
 from gradwire.core.cover import Cover
 from gradwire.core.stillness import keep_still
 from tests.holding import support as s
-
-
-def test_ddp_and_fsdp2(tmp_path):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.holding.test_distributed", str(rank), tmp_path / "store"],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+from tests.ranks import on_two_ranks
 
 
 def whole(tensor):
@@ -174,16 +150,13 @@ def idle_entries_and_their_state():
     optimizer.step()
     tensors = weight, optimizer.state[weight]["exp_avg"], optimizer.state[weight]["exp_avg_sq"]
     before = list(map(whole, tensors))
-    undo = keep_still(lambda ids: [(weight, Cover((5, 4), None, mask))], lambda ids: None)
+    undo = keep_still(lambda ids: [(weight, Cover((5, 4), None, mask))])
     optimizer.step()
     undo()
     assert all(torch.equal(whole(t) == b, mask) for t, b in zip(tensors, before, strict=True))
 
 
-def main(rank, store):
-    dist.init_process_group(
-        "gloo", f"file://{store}", datetime.timedelta(seconds=90), world_size=2, rank=int(rank)
-    )
+def every_case():
     for case in itertools.product([ddp, fsdp], [gw.freeze, gw.prune, gw.ablate], [True, False]):
         training_matches(*case)
     training_matches(compiled_fsdp, gw.freeze, True)
@@ -193,9 +166,7 @@ def main(rank, store):
     dynamic_sparsity(fsdp)
     an_empty_shard_and_a_column_shard()
     idle_entries_and_their_state()
-    dist.barrier()
-    dist.destroy_process_group()
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def test_ddp_and_fsdp2():
+    on_two_ranks(every_case)

@@ -1,13 +1,7 @@
-"""Both trainers on two gloo processes on loopback, against plain autograd in one process.
+"""Both trainers on two gloo processes on loopback, against plain autograd in one process."""
 
-The test runs this file once for each rank, with the environment that `torchrun` would give.
-"""
-
+import functools
 import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 from torch import distributed as dist
@@ -15,29 +9,9 @@ from torch import distributed as dist
 import gradwire as gw
 from tests.integrations import reference as r
 from tests.integrations import support as s
+from tests.ranks import on_two_ranks
 
 LABELS = {"forget": "is_forget", "retain": "is_retain"}
-
-
-def test_two_ranks(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.integrations.test_distributed", tmp_path],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def dealt():
@@ -103,9 +77,15 @@ def with_lightning(folder, sharded):
     r.assert_close(task.steps[0], expected)
 
 
-if __name__ == "__main__":
+def every_case(folder):
+    # The trainers read what `torchrun` would set. They find the process group ready.
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     for case in (with_the_trainer, with_lightning):
         for variant in (False, True):
-            case(sys.argv[1], variant)
-    dist.barrier()
-    dist.destroy_process_group()
+            case(folder, variant)
+
+
+def test_two_ranks(tmp_path):
+    on_two_ranks(functools.partial(every_case, tmp_path))

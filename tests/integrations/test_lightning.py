@@ -18,6 +18,7 @@ from gradwire.integrations import with_columns
 from gradwire.integrations.lightning import RouteCallback, WatchCallback
 from tests.integrations import reference as r
 from tests.integrations.support import gradients, lightning_trainer
+from tests.routing.reference import compiled_routing
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 LABELS = {"forget": "is_forget", "retain": "is_retain"}
@@ -128,7 +129,9 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
 
 
-@pytest.mark.parametrize("way", ["lbfgs", "manual", "compiled", "resumed", "tuned"])
+@pytest.mark.parametrize(
+    "way", ["lbfgs", "manual", pytest.param("compiled", marks=compiled_routing), "resumed", "tuned"]
+)
 @pytest.mark.usefixtures("float64")
 def test_whole_runs(way, tmp_path):
     optimizer = (lambda p: torch.optim.LBFGS(p, lr=0.1, max_iter=3)) if way == "lbfgs" else sgd

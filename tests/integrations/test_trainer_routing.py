@@ -13,6 +13,7 @@ import gradwire as gw
 from gradwire.integrations.transformers import route_trainer
 from tests.integrations import reference as r
 from tests.integrations.support import arguments, first_gradients, gradients
+from tests.routing.reference import compiled_routing
 
 LAYER = "transformer.h.0.mlp.c_fc"
 LABELS = {"forget": "is_forget", "retain": "is_retain"}
@@ -58,7 +59,7 @@ def test_isolate_with_dropped_columns_and_padding(container, side, tmp_path):
         {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
         {"bf16": True},
         {"dataloader_num_workers": 1},
-        {"torch_compile_backend": "aot_eager"},
+        pytest.param({"torch_compile_backend": "aot_eager"}, marks=compiled_routing),
     ],
     ids=["accumulation", "checkpointing", "reentrant", "bf16", "workers", "compile"],
 )

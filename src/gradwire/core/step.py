@@ -41,7 +41,7 @@ class Step:
         self.optimizer = weakref.ref(optimizer)
         self.ids = {id(p) for group in optimizer.param_groups for p in group["params"]}
         self.thread = threading.get_ident()
-        self.evaluating = self.ending = False
+        self.evaluating = False
         kind = type(optimizer)
         self.builtin = getattr(torch.optim, kind.__name__, None) is kind
         self.entrywise = self.builtin and kind.__name__ in _ENTRYWISE

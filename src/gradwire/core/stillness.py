@@ -23,25 +23,24 @@ from gradwire.core.private.optimizers import stepping, uncompiled
 from gradwire.core.step import Step
 
 Before = Callable[[Step], None]
-After = Callable[[set[int]], None]
 
 _lock = threading.RLock()
-_guards: dict[object, tuple[Before, After | None]] = {}
+_guards: dict[object, Before] = {}
 _hooks = ExitStack()
 _installed = False
 _open: WeakKeyDictionary[Optimizer, Step] = WeakKeyDictionary()
 
 
-def guard(before: Before, after: After | None = None) -> Callable[[], None]:
+def guard(before: Before) -> Callable[[], None]:
     """Call `before(step)` whenever an optimizer is about to move its parameters.
 
     With a closure that is after each evaluation, so it may be several times in one step.
-    `after` gets the ids of the optimizer's parameters once, as the step ends. Return the undo.
+    Return the undo.
     """
     global _installed
     key = object()
     with _lock:
-        _guards[key] = (before, after)
+        _guards[key] = before
         if not _installed:
             _hooks.callback(register_optimizer_step_pre_hook(_before_step).remove)
             _hooks.callback(register_optimizer_step_post_hook(_after_step).remove)
@@ -53,27 +52,21 @@ def guard(before: Before, after: After | None = None) -> Callable[[], None]:
             _guards.pop(key, None)
             if _guards:
                 return
-            steps = list(_open.values())
-            # PyTorch may be looping over its hooks. They stay then, idle, until the next undo.
-            if not any(step.ending for step in steps):
-                for step in steps:
-                    step.abandon()
-                _open.clear()
-                _hooks.close()
-                _installed = False
+            for step in list(_open.values()):
+                step.abandon()
+            _open.clear()
+            _hooks.close()
+            _installed = False
 
     return undo
 
 
-def keep_still(
-    idle: Callable[[set[int]], Iterable[tuple[Tensor, Cover]]], after: After | None = None
-) -> Callable[[], None]:
+def keep_still(idle: Callable[[set[int]], Iterable[tuple[Tensor, Cover]]]) -> Callable[[], None]:
     """Have each step leave some entries, and their optimizer state, bit for bit. Return the undo.
 
     Args:
         idle: Given the ids of the stepping optimizer's parameters, returns the entries to leave.
             It is asked after a closure has run, so several times in one step of LBFGS.
-        after: Called with the same ids when the step ends.
     """
 
     def before(step: Step) -> None:
@@ -81,7 +74,7 @@ def keep_still(
             if id(parameter) in step.ids:
                 step.keep(parameter, cover, state=True)
 
-    return guard(before, after)
+    return guard(before)
 
 
 @contextmanager
@@ -99,7 +92,7 @@ def between_steps() -> Iterator[None]:
     finally:
         for optimizer in running if _guards else ():
             step = _step_of(optimizer)
-            if not (step.evaluating or step.ending):
+            if not step.evaluating:
                 step.trusted = False  # gradients may yet come, from a closure that began unguarded
                 _begin(step)
 
@@ -114,7 +107,7 @@ def _begin(step: Step) -> None:
     step.restore()
     try:
         with torch.no_grad():
-            for before, _ in list(_guards.values()):
+            for before in list(_guards.values()):
                 before(step)
     except BaseException:
         step.restore()
@@ -170,14 +163,6 @@ def _leave_closure(optimizer: Optimizer) -> None:
 
 @uncompiled
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _nested(optimizer):
-        return
-    step = _step_of(optimizer)
-    step.restore()
-    step.ending = True
-    try:
-        for _, after in list(_guards.values()):
-            if after is not None:
-                after(step.ids)
-    finally:
-        _open.pop(optimizer, None)
+    if not _nested(optimizer) and (step := _open.get(optimizer)) is not None:
+        step.restore()
+        del _open[optimizer]
