@@ -86,6 +86,15 @@ def test_a_backward_inside_the_block_needs_all_the_weights(setup):
         batch.assign({"rest": 0})
 
 
+@pytest.mark.parametrize("first", [ONES, None])
+def test_new_weights_between_two_forwards(setup, first):
+    model, x, router = setup
+    with pytest.raises(gw.RoutingError, match=r"'head'.*between two"), router.batch(first) as batch:
+        for weights in (W, 1):
+            model(x)
+            batch.assign({"head": weights, "rest": 1})
+
+
 def test_a_forward_outside_a_batch(setup):
     model, x, _ = setup
     for module in (model, model[0]):

@@ -175,6 +175,11 @@ def test_a_constant_that_crosses_a_graph_break():
     assert_same(gradients(model), expected)
 
 
+def test_an_input_from_a_compiled_model_that_is_not_routed():
+    encoder, x = traced(mlp()), torch.randn(N, N)
+    check(mlp(), lambda m: score(m(encoder(x))), N)
+
+
 def test_blocks_compiled_one_by_one_share_their_code():
     model, x = nn.Sequential(*(Custom(BODIES["matmul"]) for _ in range(10))), torch.randn(N, N, N)
     counter = CompileCounterWithBackend("aot_eager")

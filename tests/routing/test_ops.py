@@ -84,11 +84,14 @@ def _scaled_in_place(m, x):
 
 def _edited_weights(m, x):
     table = torch.ones(N, N)
+    table[3].copy_(m.w[0])
     table[0] += m.v
     row = table[1]
     table[1][2] = m.s
     table[2:] *= m.w[2:]
     table.diagonal().mul_(3)
+    row.unsqueeze_(0)
+    F.dropout(table[:].t_(), training=False)[0] *= 2
     return x @ table + row
 
 

@@ -127,6 +127,9 @@ def test_a_second_input_that_never_meets_the_first():
             left, right = model(a, b)
         with pytest.raises(gw.RoutingError, match=r"args\[1\].*mark_examples"):
             (left.sum() + right.sum()).backward()
+        silent = router.batch({"r": 1}, silence={"r": W > 0})
+        with pytest.raises(gw.RoutingError, match=r"args\[1\]"), torch.no_grad(), silent:
+            model(a, b)
     gw.mark_examples(b, 0)
     check(model, lambda m: sum(map(score, m(a, b))), N)
 

@@ -12,12 +12,22 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import RoutingError
-from gradwire.core.private.dispatch import version_of
+from gradwire.core.private.dispatch import base_of, version_of
 from gradwire.core.private.tracing import traced_version_and_memory
 from gradwire.ops import Call
-from gradwire.routing.derived import Derived, Source, View, Weight, derive, origin, view_of
+from gradwire.routing.derived import (
+    Derived,
+    Source,
+    View,
+    Weight,
+    derive,
+    origin,
+    view_of,
+)
 from gradwire.routing.follow.pointwise import DETACHING
 from gradwire.routing.follow.rows import replaced, tensors_in
+from gradwire.routing.follow.shapes import RESHAPING_IN_PLACE
+from gradwire.routing.shares import Shares
 from gradwire.routing.sites import functional
 
 if TYPE_CHECKING:
@@ -36,12 +46,45 @@ def _shared(first: Tensor, second: Tensor) -> bool:
     return plain and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride()
+
+
+def _as_weight(tracker: Tracker, tensor: Tensor, first: Shares) -> Derived:
+    """Return a tensor's tag, or one that lets writes to a constant be noticed."""
+    tag = tracker.weight_of(tensor)
+    return (
+        tag
+        if isinstance(tag, Derived)
+        else Derived(first, (), {(): View(tensor.detach(), (), ())}, -1, ())
+    )
+
+
+def _adopt(tracker: Tracker, tensor: Tensor, first: Shares) -> Derived | None:
+    """Make a constant that weights are written into a weight, along with its base."""
+    base = base_of(tensor)
+    if tensor.requires_grad or (base is not None and tracker.tag_of(base) is not None):
+        return None
+    tag = _as_weight(tracker, tensor, first)
+    if base is not None:
+        shift = tensor.storage_offset() - base.storage_offset()
+        geometry = _layout(tensor)
+
+        def view(whole: Tensor) -> Tensor:
+            return whole.as_strided(geometry[0], geometry[1], whole.storage_offset() + shift)
+
+        tracker.tag(base, whole := _as_weight(tracker, base, first))
+        tag = tag._replace(source=Source(base, whole, view, False, _layout(base)))
+    tracker.tag(tensor, tag)
+    return tag
+
+
 def _link(tracker: Tracker, func: Any, call: Call, own: Weight, result: Any) -> None:
     """Note which of an op's results are views of its first operand."""
     parent, value = call.input, view_of(call.input, own, ()).value
     for n, out in enumerate(tensors_in((result,), {})):
-        tag = tracker.weight_of(out) or Derived(origin(own), (), {(): View(out, (), ())}, -1, ())
-        if isinstance(tag, Derived) and _shared(tag.views[()].value, value):
+        tag = _as_weight(tracker, out, origin(own))
+        if _shared(tag.views[()].value, value):
 
             def view(base: Tensor, n: int = n) -> Tensor:
                 args, kwargs = replaced(
@@ -49,7 +92,7 @@ def _link(tracker: Tracker, func: Any, call: Call, own: Weight, result: Any) -> 
                 )
                 return tensors_in((func(*args, **kwargs),), {})[n]
 
-            source = Source(parent, own, view, call.name in DETACHING)
+            source = Source(parent, own, view, call.name in DETACHING, _layout(parent))
             if isinstance(own, Derived) or tag.silenced:
                 tracker.tag(out, tag._replace(version=-1, source=source))
 
@@ -63,6 +106,8 @@ def _refresh(tracker: Tracker, tensor: Tensor) -> None:
     ):
         return
     source = tag.source
+    if _layout(source.parent) != source.layout:
+        raise _refusal(tag)
     _refresh(tracker, source.parent)
     now = tracker.weight_of(source.parent)
     if not isinstance(now, Derived):
@@ -73,8 +118,7 @@ def _refresh(tracker: Tracker, tensor: Tensor) -> None:
         call = Call("detach" if source.detaches else "view", (source.parent,), {})
         with torch.enable_grad():
             out = derive(tracker, source.view, call, [source.parent], False)
-        new = tracker.weight_of(out) or Derived(tag.origin, (), {(): View(out, (), ())}, -1, ())
-        assert isinstance(new, Derived)
+        new = _as_weight(tracker, out, tag.origin)
         tracker.tag(tensor, new._replace(version=-1, source=source._replace(tag=now)))
 
 
@@ -100,10 +144,8 @@ def _write_back(tracker: Tracker, tensor: Tensor, source: Source) -> None:
 
 
 def _relink(tracker: Tracker, tensor: Tensor, source: Source | None) -> None:
-    tag = tracker.weight_of(tensor)
     if source is not None:
-        tag = tag or Derived(origin(source.tag), (), {(): View(tensor, (), ())}, -1, ())
-        assert isinstance(tag, Derived)
+        tag = _as_weight(tracker, tensor, origin(source.tag))
         tracker.tag(tensor, tag._replace(version=-1, source=source))
 
 
@@ -117,6 +159,31 @@ def _unrecorded(func: Any, name: str) -> Any:
             )
 
     return run
+
+
+def _reshape(tracker: Tracker, func: Any, call: Call, own: Derived) -> Tensor:
+    """Change a tensor's axes in place, which writes nothing."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        out: Tensor = getattr(tensor, call.name[:-1])(*call.args[1:], **call.kwargs)
+        return out
+
+    tensor: Tensor = call.input
+    with torch.enable_grad():
+        new = tracker.weight_of(
+            derive(tracker, moved, Call("view", (tensor,), {}), [tensor], False)
+        )
+    root, tag = tensor, own
+    while tag.source is not None and isinstance(tag.source.tag, Derived):
+        root, tag = tag.source.parent, tag.source.tag
+    func(*call.args, **call.kwargs)
+    tracker.tag(root, tag._replace(version=version_of(root)))  # views share one count of changes
+    tracker.tag(
+        tensor, new._replace(version=version_of(tensor)) if isinstance(new, Derived) else None
+    )
+    if (old := own.source) is not None:
+        _relink(tracker, tensor, old._replace(view=lambda base: moved(old.view(base))))
+    return tensor
 
 
 def before_use(tracker: Tracker, operands: list[Tensor], in_place: bool, data: bool) -> None:
@@ -145,6 +212,14 @@ def derive_aliased(
 ) -> Any:
     """Do `derive`, and keep the result's aliases true."""
     own = tracker.weight_of(call.input)
+    if (
+        own is None
+        and not torch.compiler.is_dynamo_compiling()
+        and (in_place or call.name == "set.data")
+    ):
+        first = next(tag for tag in map(tracker.weight_of, operands) if tag is not None)
+        own = _adopt(tracker, call.input, origin(first))
+        in_place = in_place or own is not None
     if own is None or torch.compiler.is_dynamo_compiling():
         return derive(tracker, func, call, operands, in_place)
     if not in_place:
@@ -152,6 +227,10 @@ def derive_aliased(
         _link(tracker, func, call, own, result)
         return result
     assert isinstance(own, Derived)
+    if call.name == "detach_" and not call.input.requires_grad:
+        return call.input
+    if call.name in RESHAPING_IN_PLACE:
+        return _reshape(tracker, func, call, own)
     if call.name == "set.data":  # which gives the tensor other memory
         func(call.input, call.args[1].detach().clone())
         own = own._replace(source=None)

@@ -7,7 +7,7 @@ from gradwire.core.errors import RoutingError, suggest
 from gradwire.core.local import LOCAL
 from gradwire.routing import marks
 from gradwire.routing.boundary import axes_of
-from gradwire.routing.plan import Plan
+from gradwire.routing.plan import REVISED, Plan
 from gradwire.routing.setting import Setting
 from gradwire.routing.tracker import Tracker
 from gradwire.routing.weights import Given, PerToken, to_host
@@ -25,17 +25,27 @@ class Batch:
         self._plan = plan
         self._tracker = Tracker(setting, plan, plan.new_ticket(True))
         self._sequences: list[Any] = []
+        self._assigned: dict[str, int] = {}  # how many calls came before
         self._used = self._open = False
         self._give({} if weights is None else weights, {} if silence is None else silence)
 
     def assign(self, weights: Weights) -> None:
-        """Give regions their weights. Inside the block, this may come after the forward."""
+        """Give regions their weights. Inside the block, this may come after the forward.
+
+        The weights are for all of the block's forwards.
+        """
         if self._used and not self._open:
             raise RoutingError(
                 "batch.assign was called after the batch's block had ended. Call it inside the "
                 "`with router.batch(...)` block."
             )
+        plan = self._plan
+        again = [n for n in plan.names if n in weights and plan.names.index(n) in plan.taught]
+        if any(0 < self._assigned.get(name, 0) < plan.calls for name in again):
+            raise RoutingError(f"Region {again[0]!r} {REVISED}")
         self._give(weights, {})
+        self._assigned |= dict.fromkeys(weights, plan.calls)
+        plan.revised = again[0] if again and plan.calls else plan.revised
 
     def _give(self, weights: Weights, silence: Weights) -> None:
         plan, tracker = self._plan, self._tracker
@@ -148,6 +158,8 @@ class Batch:
         self._close()
         if kind is None:
             self._plan.check_aligned()
+            if self._plan.silent:  # which needs no backward to matter
+                self._plan.check_confirmed()
             if refusals := [refusal for cell in self._plan.escaped for refusal in cell]:
                 raise RoutingError(refusals[0])
         if kind is None and self._plan.recorded:

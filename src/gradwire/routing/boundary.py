@@ -20,7 +20,7 @@ from gradwire.routing.follow.recurrent import present
 from gradwire.routing.follow.rows import REDUCED, SHARED, UNKNOWN, Fault, Rows
 from gradwire.routing.follow.tracks import EXAMPLES, along, from_grid
 from gradwire.routing.marks import count_marked
-from gradwire.routing.plan import MARK
+from gradwire.routing.plan import MARK, REVISED
 from gradwire.routing.scope import Callee
 
 if TYPE_CHECKING:
@@ -170,7 +170,7 @@ def _seed(tracker: "Tracker", inputs: list[tuple[str, Any]]) -> list[tuple[Tenso
             if count == size:
                 rows = Rows(own.example, own.tokens if alike else (), False, (path,))
         if rows is not None:
-            before.append((tensor, old))
+            before.append((tensor, getattr(tensor, tracker.key, None)))
             tracker.tag(tensor, rows)
     return before
 
@@ -215,6 +215,10 @@ def outermost(
     if not learning and not tracker.plan.silent:
         with tracker.pause():
             return proceed(args, kwargs)
+    if learning and tracker.plan.revised and not tracker.rerun:
+        raise RoutingError(f"Region {tracker.plan.revised!r} {REVISED}")
+    if learning and not tracker.rerun:
+        tracker.plan.calls += 1
     if not torch.compiler.is_dynamo_compiling():
         args, kwargs = _with_examples(tracker, args, kwargs)
     was, tracker.paused = tracker.paused, True

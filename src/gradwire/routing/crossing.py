@@ -14,7 +14,7 @@ from gradwire.core.errors import RoutingError
 from gradwire.core.local import LOCAL
 from gradwire.core.private.reentrant import Apply
 from gradwire.routing.derived import Derived, Pattern, View, show
-from gradwire.routing.follow.rows import SHARED
+from gradwire.routing.follow.rows import CONSTANT
 from gradwire.routing.gates import Leaf
 from gradwire.routing.shares import FREE, Shares
 from gradwire.routing.tracker import Tracker
@@ -107,7 +107,7 @@ def cross(apply: Apply, function: Callable[..., Any], args: tuple[Any, ...]) -> 
     results = _folded(tracker, out if isinstance(out, tuple) else (out,), leaving)
     for result in results:  # a constant's graph now leads to routed uses, and must not be searched
         if isinstance(result, Tensor) and getattr(result, tracker.key, None) is None:
-            tracker.tag(result, SHARED)
+            tracker.tag(result, CONSTANT)
     if not leaving:
         return out
     return results[0] if single[0] else results

@@ -52,6 +52,8 @@ class Source(NamedTuple):
     tag: Any
     view: Callable[[Tensor], Tensor]
     detaches: bool
+    layout: tuple[Any, ...]
+    """The parent's shape and strides."""
 
 
 class Derived(NamedTuple):
@@ -142,7 +144,11 @@ def derive(tracker: Tracker, func: Any, call: Call, operands: list[Tensor], in_p
                         return stand_in(tracker, view, isinstance(tag, Leaf), region)
                 return t.detach() if t.requires_grad and region != FREE else t
 
-            results[pattern].append((claim, run(*replaced((call.args, call.kwargs), swap))))
+            args, kwargs = replaced((call.args, call.kwargs), swap)
+            results[pattern].append((claim, out := run(args, kwargs)))
+            eager = not torch.compiler.is_dynamo_compiling()
+            if eager and args and out is args[0] and len(operands) == 1:
+                return call.input  # as dropout does in eval
 
     flat = {p: [(c, tensors_in((out,), {})) for c, out in copies] for p, copies in results.items()}
     shown: list[Tensor] = []

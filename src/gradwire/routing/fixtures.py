@@ -17,8 +17,8 @@ _FACTORIES = ("arange", "linspace", "eye")
 class Fixtures:
     """Knows them for one batch, from the ops that run between outermost calls."""
 
-    def __init__(self, buffers: list[dict[str, Tensor | None]]) -> None:
-        self._buffers = buffers
+    def __init__(self, model: nn.Module, buffers: list[dict[str, Tensor | None]]) -> None:
+        self._model, self._buffers = model, buffers
 
     @functools.cached_property
     def mingled(self) -> Any:
@@ -31,10 +31,13 @@ class Fixtures:
         return WeakIdKeyDictionary(dict.fromkeys(found))
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) or tensor in self._known
+        if isinstance(tensor, nn.Parameter):
+            return any(tensor is own for own in self._model.parameters())
+        return tensor in self._known
 
     def note(self, name: str, operands: list[Tensor], out: Any) -> None:
         """Take in the result of an op on untagged operands."""
+        out = operands[0] if name == "setitem_" else out
         if isinstance(out, Tensor) and (operands or name in _FACTORIES):
             if all(t in self for t in operands) and name.removesuffix("_") not in RANDOM:
                 self._known[out] = None

@@ -12,15 +12,14 @@ from gradwire.routing.derived import Derived, Weight
 from gradwire.routing.follow import RULES, unknown
 from gradwire.routing.follow.links import Each, join
 from gradwire.routing.follow.pointwise import DETACHING
-from gradwire.routing.follow.rows import SHARED, Rows, tensors_in
+from gradwire.routing.follow.rows import Rows, tensors_in
+from gradwire.routing.follow.shapes import RESHAPING_IN_PLACE
 from gradwire.routing.follow.tracks import SEVERAL, Track, on_host
 from gradwire.routing.gates import Leaf
 from gradwire.routing.plan import Plan
 from gradwire.routing.scope import Scope
 from gradwire.routing.setting import Setting
 from gradwire.routing.unseen import Unseen
-
-_RESHAPING_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 
 
 class Follower(Scope):
@@ -34,7 +33,7 @@ class Follower(Scope):
     def tag_of(self, value: Any) -> Any:
         """Return an argument's tag."""
         tag = getattr(value, self.key, None)
-        if tag is SHARED:
+        if isinstance(tag, (bool, str)):  # SHARED or CONSTANT
             return None
         if torch.compiler.is_dynamo_compiling():
             return tag
@@ -93,7 +92,7 @@ class Follower(Scope):
 
     def run(self, func: Any, call: Call, operands: list[Tensor], in_place: bool) -> Any:
         """Run an op as it is, and tag its results."""
-        if call.name in _RESHAPING_IN_PLACE:
+        if call.name in RESHAPING_IN_PLACE:
             before = getattr(call.input, call.name[:-1])(*call.args[1:], **call.kwargs)
             rows = self.follow(call, before, 0)
             self.tag(func(*call.args, **call.kwargs), rows)

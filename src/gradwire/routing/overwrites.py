@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradwire.core.private.attributes import set_on_aliases
 from gradwire.core.private.dispatch import base_of
-from gradwire.routing.follow.rows import SHARED, UNKNOWN, Fault, Rows
+from gradwire.routing.follow.rows import CONSTANT, UNKNOWN, Fault, Rows
 from gradwire.routing.follow.tracks import EXAMPLES, NOBODY, from_grid, to_grid, together
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def prepare(tracker: "Follower", tensor: Tensor) -> None:
     """Call before an op writes to `tensor`. Afterwards a constant's graph would belie it."""
     for written in (tensor, base_of(tensor)):
         if written is not None and tracker.tag_of(written) is None:
-            tracker.tag(written, SHARED)
+            tracker.tag(written, CONSTANT)
 
 
 def note(tracker: "Follower", tensor: Tensor, rows: Rows | None) -> None:

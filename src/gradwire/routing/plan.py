@@ -17,6 +17,10 @@ from gradwire.routing.tickets import Ticketed
 from gradwire.routing.weights import Given
 
 MARK = "state the example axis with gw.mark_examples(tensor, dim)"
+REVISED = (
+    "was given new weights between two forwards, but a batch has one set for all of its forwards. "
+    "Use one router.batch(...) for each."
+)
 
 
 class Plan(Ticketed):
@@ -38,7 +42,9 @@ class Plan(Ticketed):
         self.escaped: list[list[str]] = []
         self.doubts: list[tuple[Tensor, str]] = []
         self.counted: dict[int, int] = {}
-        self.recorded = False
+        self.calls = 0
+        self.revised = ""  # a region whose weights were replaced after a call
+        self.recorded = self.traced = False
         self.ready = False
         self.cache: dict[Any, Any] = {}
         self._on_backward = on_backward
@@ -85,17 +91,21 @@ class Plan(Ticketed):
                 "0 to learn nothing."
             )
 
-    def begin_backward(self) -> None:
-        """Check, once, what could not be checked in the forward."""
-        self.check_complete()
-        self.check_sizes()
-        self.check_aligned()
+    def check_confirmed(self) -> None:
+        """Refuse a batch that relies on an input's example axis, if that is still a guess."""
         if open_ := [name for name in self.relied if name not in self.confirmed]:
             raise RoutingError(
                 f"Routed parameters read the input {open_[0]}, which never meets the first input "
                 f"example by example inside the batch. Before the forward, {MARK} "
                 "(dim=None if it holds no examples)."
             )
+
+    def begin_backward(self) -> None:
+        """Check, once, what could not be checked in the forward."""
+        self.check_complete()
+        self.check_sizes()
+        self.check_aligned()
+        self.check_confirmed()
         if self.doubts:
             after_backward(self._settle)
         self.ready = True

@@ -36,7 +36,9 @@ def repeatable(func: Any, call: Call, in_place: bool) -> Callable[[Any, Any], An
     """Return a way to run the op several times with the same draws and one set of side effects."""
     name = call.name.removesuffix("_")
     if name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout") and call.args:
-        func, in_place, name = _noise_first(func), False, "mul"
+        if call.get(1, "p", 0.5) and call.get(2, "training", call.kwargs.get("train", True)):
+            func, in_place = _noise_first(func), False
+        name = "mul"
     unknown = name not in RULES and not torch.compiler.is_dynamo_compiling()
     drawing = name in RANDOM and (name != ATTENTION or call.get(4, "dropout_p"))
     device = tensors_in(call.args, call.kwargs)[0].device

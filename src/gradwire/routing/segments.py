@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.local import LOCAL
-from gradwire.routing.follow.rows import SHARED, Rows
+from gradwire.routing.follow.rows import Rows
 from gradwire.routing.scope import Scope
 
 
@@ -23,9 +23,7 @@ class _Segment:
                     getattr(a, scope.key, None) if isinstance(a, Tensor) else None for a in args
                 ]
                 # Weights cross a reentrant checkpoint as `crossing` arranges, or meet a trap.
-                tags = [
-                    t if isinstance(t, Rows) or t is SHARED or not reentrant else None for t in tags
-                ]
+                tags = [t if isinstance(t, Rows) or not t or not reentrant else None for t in tags]
                 self.scopes.append((scope, scope.inside, tags))
 
     @contextmanager

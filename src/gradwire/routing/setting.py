@@ -20,7 +20,7 @@ class Setting:
     def __init__(
         self, model: nn.Module, shares: dict[Slot, Shares], batch_dim: int, allow_mixing: bool
     ) -> None:
-        self.batch_dim, self.allow_mixing = batch_dim, allow_mixing
+        self.model, self.batch_dim, self.allow_mixing = model, batch_dim, allow_mixing
         self.excused: set[Shares] = set()
         """Parameters that a custom Function read under `unrouted`, since the last batch began."""
         self.gates = [Gates(slot, own, self.excused.__contains__) for slot, own in shares.items()]

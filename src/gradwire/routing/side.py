@@ -38,6 +38,13 @@ class Side(torch.autograd.Function):
             plan.begin_backward()
         return None, *grads, *ctx.site.gradients(plan, ctx.saved_tensors, grads)
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise RoutingError(
+            "Forward-mode derivatives cannot pass a routed parameter. Compute them under "
+            "torch.no_grad(), or remove the router for this call."
+        )
+
 
 class Tie(torch.autograd.Function):
     """Takes `(value, target, passes)`: an alias of `value` whose gradient goes to `target`."""

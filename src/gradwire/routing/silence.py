@@ -24,6 +24,7 @@ def flags_of(
     """Return the silence flags of a tensor with this tag and shape."""
 
     def flags(region: int) -> Tensor:
+        plan.relied += tuple(guess for guess in rows.guesses if guess not in plan.relied)
         found = plan.spread(plan.silent[region], rows, shape, shares, op)
         return found.to(device, non_blocking=True)
 

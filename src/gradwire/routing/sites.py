@@ -77,8 +77,7 @@ class TrapSite(NamedTuple):
                     "gw.mark_examples helps only with activations."
                     if culprit
                     else "that never met the batch's examples. If it is a penalty, compute it "
-                    f"under router.unrouted(). If its input holds examples, {MARK}. If it was "
-                    "copied into a view of another tensor, assign it instead: x[i] = y."
+                    f"under router.unrouted(). If its input holds examples, {MARK}."
                 )
             )
         return [torch.zeros_like(grads[0])]

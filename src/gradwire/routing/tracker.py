@@ -31,7 +31,7 @@ from gradwire.routing.follow.pointwise import (
     DETACHING,
     STRETCHING,
 )
-from gradwire.routing.follow.rows import SHARED, Rows, tensors_in
+from gradwire.routing.follow.rows import CONSTANT, Rows, tensors_in
 from gradwire.routing.follow.shapes import RESHAPING
 from gradwire.routing.follow.tracks import Shape, filled
 from gradwire.routing.follower import Follower
@@ -56,16 +56,17 @@ class Tracker(Follower):
     def __init__(self, setting: Setting, plan: Plan, ticket: Tensor) -> None:
         super().__init__(setting, plan)
         self.ticket = ticket
+        self.rerun = False  # whether this is a checkpoint's recomputation
         self.tokens = True  # whether to follow the first input's token positions
         self.unchecked: list[tuple[Rows, Shape, Shares, str]] | None = None
         """Uses to check when late weights come; `None` if all the weights are there."""
-        self.fixtures = Fixtures(setting.buffers)
+        self.fixtures = Fixtures(setting.model, setting.buffers)
         self.first_inputs: list[Any] = []
         self.overwritten: tuple[int, ...] = ()  # see `aliases.before_use`
 
     def twin(self) -> Self:
         twin = type(self)(self.setting, self.plan, self.ticket)
-        twin.tokens, twin.unseen.start = self.tokens, self.unseen.start
+        twin.tokens, twin.unseen.start, twin.rerun = self.tokens, self.unseen.start, True
         return twin
 
     def handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,8 +85,8 @@ class Tracker(Follower):
         if not tags and "out" not in kwargs:
             out = func(*args, **kwargs)
             if torch.compiler.is_dynamo_compiling():
-                if isinstance(out, Tensor) and out.requires_grad and self.inside:
-                    self.tag(out, SHARED)  # past a graph break, its graph says nothing
+                if isinstance(out, Tensor) and out.requires_grad:
+                    self.tag(out, CONSTANT)  # past a graph break, its graph says nothing
             elif not self.inside:
                 self.fixtures.note(name, operands, out)
             return out
@@ -190,6 +191,7 @@ class Tracker(Follower):
     ) -> Sequence[Tensor]:
         """Return aliases of `results` whose gradients also teach `targets`, as `site` says."""
         if torch.compiler.is_dynamo_compiling():
+            self.plan.traced = True
             return traced_side(site, self.ticket, saved, results, targets)  # type: ignore[no-any-return]
         return Side.apply((site, self.plan, saved, len(results)), *results, *targets)  # type: ignore[no-any-return]
 

@@ -10,6 +10,8 @@ from gradwire.routing.follow.tracks import Track
 REDUCED, MIXED, UNKNOWN = "reduced", "mixed", "unknown"
 SHARED = False
 """The tag of a tensor that the user says has no example axis."""
+CONSTANT = ""
+"""The tag of a tensor that carries no examples, though its graph may suggest that it does."""
 
 
 def left_behind(tag: object, protocol: object) -> tuple[Any, ...]:

@@ -129,6 +129,7 @@ _SIDES = {"vstack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
 RESHAPING = frozenset(
     ["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze"]
 ) | {"unsqueeze", "_unsafe_view"}
+RESHAPING_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 _SWAPPING = ["transpose", "swapaxes", "swapdims", "t", "T", "mT", "H", "mH", "adjoint"]
 RULES: dict[str, Rule] = {
     **dict.fromkeys(RESHAPING, _reshape),
