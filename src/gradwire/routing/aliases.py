@@ -84,7 +84,7 @@ def _link(tracker: Tracker, func: Any, call: Call, own: Weight, result: Any) -> 
     parent, value = call.input, view_of(call.input, own, ()).value
     for n, out in enumerate(tensors_in((result,), {})):
         tag = _as_weight(tracker, out, origin(own))
-        if _shared(tag.views[()].value, value):
+        if out is not parent and _shared(tag.views[()].value, value):
 
             def view(base: Tensor, n: int = n) -> Tensor:
                 args, kwargs = replaced(
