@@ -13,8 +13,11 @@ class Net(nn.Module):
         self.first, self.last, self.reentrant = nn.Linear(3, 4), nn.Linear(4, 2), reentrant
         self.block = nn.Sequential(nn.Linear(4, 4), nn.Identity(), nn.ReLU(inplace=True))
 
+    def embed(self, x):
+        return self.first(x)
+
     def forward(self, x):
-        h = self.first(x)
+        h = self.embed(x)
         if self.reentrant is None:
             return self.last(h + self.block(h))
         return self.last(h + checkpoint(self.block, h, use_reentrant=self.reentrant))
@@ -25,7 +28,7 @@ class Net(nn.Module):
         def on(name, tensor):
             return hooked(tensor, rule) if side == name else tensor
 
-        h, layer, linear = self.first(x), self.block[0], nn.functional.linear
+        h, layer, linear = self.embed(x), self.block[0], nn.functional.linear
         w, b = on("params", layer.weight), on("params", layer.bias)
         for_params = on("outputs_for_params", linear(h.detach(), w, b))
         y = linear(on("inputs", h), w.detach(), b.detach()) + (for_params - for_params.detach())
@@ -38,7 +41,7 @@ def clamped(limit):
 
 def block_edges(model, x, side=None, rule=None):
     """What a capture of `block.0` holds, with `rule` on one of its sides."""
-    h = model.first(x)
+    h = model.embed(x)
     given = h.clone()
     y = model.block[0](hooked(given, rule) if side == "inputs" else given)
     y = hooked(y, rule).clone() if side == "outputs" else y

@@ -2,18 +2,15 @@
 
 import copy
 import itertools
-import os
-import sys
 from contextlib import nullcontext
-from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 from torch.testing import assert_close
 
 import gradwire as gw
 from tests.edges.helpers import SIDES, grads
 from tests.edges.net import Net, block_edges, clamped, fields
+from tests.ranks import on_two_ranks
 
 
 def wrap(stack, model):
@@ -63,20 +60,14 @@ def cases():
     yield "fsdp", "block.0", "params", None, False, True
 
 
-def work(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
-    try:
-        for case in cases():
-            try:
-                check(rank, *case)
-            except Exception as error:
-                error.add_note(f"In the case {case}")
-                raise
-    finally:
-        dist.destroy_process_group()
+def work():
+    for case in cases():
+        try:
+            check(torch.distributed.get_rank(), *case)
+        except Exception as error:
+            error.add_note(f"In the case {case}")
+            raise
 
 
-def test_every_side_equals_the_mean_of_each_ranks_ruled_gradient_s3_s4(tmp_path):
-    torch.multiprocessing.spawn(work, (tmp_path / "store",), nprocs=2)
+def test_every_side_equals_the_mean_of_each_ranks_ruled_gradient_s3_s4():
+    on_two_ranks(work)

@@ -24,16 +24,15 @@ def test_params_rule_sees_one_calls_sum_over_children_and_tied_weights():
     assert_close(grads(model), {name: want[0][name] + want[1][name] for name in want[0]})
 
 
-class Times(torch.autograd.Function):
+class Exp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, w):
-        ctx.save_for_backward(x, w)
-        return x * w
+    def forward(ctx, w):
+        ctx.slope = w.exp()
+        return ctx.slope.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        x, w = ctx.saved_tensors
-        return grad * w, grad * x
+        return grad * ctx.slope
 
 
 def constrained(m, x):
@@ -44,7 +43,7 @@ def constrained(m, x):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: Fn(lambda m, x: Times.apply(x, m.w), w=nn.Parameter(torch.randn(3))),
+        lambda: Fn(lambda m, x: x * Exp.apply(m.w), w=nn.Parameter(torch.randn(3))),
         lambda: Fn(lambda m, x: x * sum(m.parameters()), w=nn.Parameter(torch.randn(3))),
         lambda: Fn(constrained, w=nn.Parameter(torch.full((3,), 4.0))),
         lambda: Fn(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(3, 2, 2)),

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from hypothesis import given, reject, settings
+from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -114,7 +114,12 @@ def noted(tensor, call, name):
     return hooked(tensor, lambda grad: call.setdefault(f"grad_{name}", grad))
 
 
+IDENTITY = ("identity", {}, [])
+
+
 @given(programs, st.booleans())
+@example(("skip", {}, [("chain", {}, [("relu", {}, []), IDENTITY])]), True)
+@example(("skip", {}, [("chain", {}, [("relu", {}, []), IDENTITY]), IDENTITY]), True)
 def test_random_models_equal_their_out_of_place_twins(program, captured):
     torch.manual_seed(0)
     model = Random(program, nn.Parameter(torch.randn(4, 4) / 2))

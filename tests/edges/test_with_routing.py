@@ -7,37 +7,23 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
-from tests.edges.helpers import SIDES, Fn, grads, hooked, same
+from tests.edges import net
+from tests.edges.helpers import SIDES, Fn, grads, same
+from tests.routing.reference import compiled_routing
 
 MINE = torch.tensor([True, False, True, False])
 WEIGHTS = {"a": MINE, "b": ~MINE}
 
 
-class Net(nn.Module):
+class Net(net.Net):
     def __init__(self, reentrant=None):
-        super().__init__()
-        self.first, self.positions = nn.Linear(3, 4), nn.Embedding(4, 4)
-        self.block = nn.Sequential(nn.Linear(4, 4), nn.Identity(), nn.ReLU(inplace=True))
-        self.last, self.reentrant = nn.Linear(4, 2), reentrant
+        super().__init__(reentrant)
+        self.positions = nn.Embedding(4, 4)
 
-    def forward(self, x):
-        h = self.first(x) + self.positions(torch.arange(4))
-        if self.reentrant is None:
-            return self.last(h + self.block(h))
-        return self.last(h + checkpoint(self.block, h, use_reentrant=self.reentrant))
-
-    def by_hand(self, x, side, rule):
-        def on(name, tensor):
-            return hooked(tensor, rule) if side == name else tensor
-
-        h, layer = self.first(x) + self.positions(torch.arange(4)), self.block[0]
-        w, b = on("params", layer.weight), on("params", layer.bias)
-        share = on("outputs_for_params", nn.functional.linear(h.detach(), w, b))
-        y = nn.functional.linear(on("inputs", h), w.detach(), b.detach()) + (share - share.detach())
-        return self.last(h + on("outputs", y).relu())
+    def embed(self, x):
+        return self.first(x) + self.positions(torch.arange(4))
 
 
 def region_by_region(model, run):
@@ -84,6 +70,7 @@ def test_under_checkpointing(side, reentrant):
     check(side, reentrant=reentrant)
 
 
+@compiled_routing
 @pytest.mark.parametrize("side", SIDES)
 def test_compiled(side):
     torch.compiler.reset()

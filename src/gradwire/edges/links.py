@@ -169,6 +169,13 @@ def source_of(output: Tensor, own: Tensor, written_back: bool) -> Via | None:
     return (get_gradient_edge(own), _geometry(own, 0)) if written_back else None
 
 
+def _inherited(output: Tensor, base: Tensor, memory: _Memory) -> Via | None:
+    """Say where the history of `output` ends, if it was made from an earlier link that has one."""
+    sourced = [earlier for earlier in memory.links if earlier.via]
+    behind = _behind(output.grad_fn, base) if sourced else []
+    return next((earlier.via for earlier in behind if earlier in sourced), None)
+
+
 def _is_viewable(tensor: Tensor, base: Tensor) -> bool:
     return (
         not aliasing.has_own_dispatch(tensor)
@@ -221,7 +228,7 @@ def link(output: Tensor, base: Tensor, label: Label, strict: bool, via: Via | No
         if not joined.viewable:
             joined.strict = True  # autograd does not follow it either
             return tensors
-        joined.via = via
+        joined.via = via or _inherited(tensors[0], base, memory)
         tether = _Tether(joined, memory, get_gradient_edge(tensors[0]))
         view = _View.apply(tensors[0], (base,), tether)
         aliasing.allow_in_place(view)
