@@ -92,6 +92,17 @@ def tensor_parallelism_is_refused():
             model(torch.ones(2, 4))
 
 
+def the_older_fsdp_is_refused():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for original in (False, True):
+        model = FullyShardedDataParallel(
+            mlp(), device_id=torch.device("cpu"), use_orig_params=original
+        )
+        with pytest.raises(gw.RoutingError, match="fully_shard"):
+            gw.route(model, {"all": gw.REST})
+
+
 def everything():
     torch.set_default_dtype(torch.float64)
     idle_regions_and_summaries(nn.parallel.DistributedDataParallel)
@@ -99,6 +110,7 @@ def everything():
     gpt2_with_tied_weights_and_checkpoints()
     no_extra_communication()
     tensor_parallelism_is_refused()
+    the_older_fsdp_is_refused()
     return dist.get_rank()
 
 

@@ -235,3 +235,22 @@ def test_verify_finds_a_loss_that_couples_examples():
     assert "'0.weight'" not in str(caught.value)
     with pytest.raises(gw.RoutingError, match="one loss per example"):
         router.verify(lambda: model(x).sum(), {"head": W})
+
+
+def test_tensor_hooks_on_a_computed_weight_see_the_whole_gradient():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            self.doubled = self.weight * 2
+            self.doubled.retain_grad()
+            self.doubled.register_hook(self.hook)
+            return x @ self.doubled.T
+
+    model, x, seen = Doubled(4, 1), torch.randn(4, 4), []
+    router, model.hook = gw.route(model, {"w": "weight"}), seen.append
+    with router.batch({"w": W}):
+        model(x).sum().backward()
+    torch.testing.assert_close([seen[0][0], model.doubled.grad[0]], [x.sum(0)] * 2)
+    torch.testing.assert_close(model.weight.grad[0], 2 * W @ x)
+    model.hook = torch.neg
+    with pytest.raises(gw.RoutingError, match=r"'weight'.*gw\.tap"), router.batch({"w": W}):
+        model(x).sum().backward()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwire.core.errors import RoutingError
 from gradwire.core.private.dispatch import hook_first, run_early
-from gradwire.core.private.modules import own_parameters
+from gradwire.core.private.modules import is_flattened, own_parameters
 from gradwire.core.slots import Slot
 from gradwire.routing.follow.rows import left_behind
 from gradwire.routing.shares import Shares
@@ -109,6 +109,11 @@ class Gates:
     def leaves(self) -> Iterator[tuple[Tensor, Leaf]]:
         """Yield each tensor that is in the slot now, with its tag."""
         for place, tensor in enumerate(self.slot.tensors()):
+            if is_flattened(tensor):
+                raise RoutingError(
+                    f"Parameter {self.slot.name!r} cannot be routed: FullyShardedDataParallel "
+                    "sends its gradient to a flat copy. Use fully_shard (FSDP2)."
+                )
             key = (place, type(tensor))
             gate = self._gates.get(key)
             if gate is None or not gate.serves(tensor):

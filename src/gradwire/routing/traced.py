@@ -82,15 +82,8 @@ def _gradients(
     return [g.clone() if g.untyped_storage().data_ptr() in incoming else g for g in dense]
 
 
-def _fake(
-    number: int,
-    ints: list[int],
-    tensors: list[Tensor],
-    grads: list[Tensor],
-    like: list[Tensor],
-    sizes: list[int],
-) -> list[Tensor]:
-    lengths = iter(sizes)
+def _fake(*args: Any) -> list[Tensor]:
+    like, lengths = args[-2], iter(args[-1])
     return [to.new_empty([next(lengths) for _ in range(to.ndim)]) for to in like]
 
 

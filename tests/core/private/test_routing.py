@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from gradwire.core.private import attributes, detours, dispatch, reentrant
+from gradwire.core.private import attributes, detours, dispatch, modules, reentrant
 from gradwire.core.private.compiler import constant
 from gradwire.ops import name_of
 
@@ -78,6 +78,12 @@ def test_transforms_bases_and_versions():
     assert torch.func.vmap(lambda t: t + dispatch.transforms_active())(x).all()
     x[0].add_(1)
     assert dispatch.base_of(x[0]) is x and dispatch.version_of(x) == 1
+
+
+def test_own_buffers_is_live():
+    norm = torch.nn.BatchNorm1d(1)
+    buffers = modules.own_buffers(norm)
+    assert norm.double().running_mean is buffers["running_mean"]
 
 
 def test_node_numbers():

@@ -45,6 +45,11 @@ def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether the older `FullyShardedDataParallel` keeps this parameter in a flat one."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
 def is_fsdp_unit(module: nn.Module) -> bool:
     """Whether `fully_shard` swaps parameters in and out around this module's calls."""
     return hasattr(type(module), "_get_fsdp_state")
