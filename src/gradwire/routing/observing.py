@@ -84,7 +84,6 @@ def hook_whole(tracker: Tracker, call: Call, tag: Derived) -> Any:
                 "alone, which each region gets a share of. Use gw.tap or gw.rewrite for that."
             )
 
-    handle = next(
-        t for s, t in zip(view.shares, view.targets, strict=True) if s.regions == (FREE,)
-    ).register_hook(observe)
+    whole = [shares.regions for shares in view.shares].index((FREE,))
+    handle = view.targets[whole].register_hook(observe)
     return None if hook is retain else handle

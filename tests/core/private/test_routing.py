@@ -116,12 +116,14 @@ def test_recording_inside_an_operator():
 
 def test_surrounding_a_reentrant_checkpoint():
     x = torch.ones(1, requires_grad=True)
+    before = vars(CheckpointFunction).keys() & {"apply"}  # another test's router may be attached
     undo = reentrant.surround(lambda apply, function, args: apply(function, (args[0] * 2,)))
     try:
         checkpoint(torch.square, x, use_reentrant=True).backward()
     finally:
         undo()
-    assert x.grad.item() == 8 and "apply" not in vars(CheckpointFunction)
+    assert x.grad.item() == 8 and vars(CheckpointFunction).keys() & {"apply"} == before
+    assert checkpoint(torch.square, x, use_reentrant=True).item() == 1
 
 
 def _assign(x):

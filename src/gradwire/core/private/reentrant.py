@@ -8,26 +8,27 @@ from torch.utils.checkpoint import CheckpointFunction
 
 Apply = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
 """`apply(function, args)` runs `function(*args)` as a reentrant checkpoint."""
+Around = Callable[[Apply, Callable[..., Any], tuple[Any, ...]], Any]
 
-_users: list[object] = []
+_arounds: list[Around] = []
 
 
-def surround(
-    around: Callable[[Apply, Callable[..., Any], tuple[Any, ...]], Any],
-) -> Callable[[], None]:
-    """Have each checkpoint call `around(apply, function, args)`, until the last undo."""
+def _plain(preserve: bool, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return super(CheckpointFunction, CheckpointFunction).apply(function, preserve, *args)
 
-    def plain(preserve: bool, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return super(CheckpointFunction, CheckpointFunction).apply(function, preserve, *args)
 
-    def apply(function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
-        return around(functools.partial(plain, preserve), function, args)
+def _apply(function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+    return _arounds[-1](functools.partial(_plain, preserve), function, args)
+
+
+def surround(around: Around) -> Callable[[], None]:
+    """Have each checkpoint call the latest `around(apply, function, args)`. Return the undo."""
 
     def undo() -> None:
-        _users.remove(undo)
-        if not _users:
+        _arounds.remove(around)
+        if not _arounds:
             del CheckpointFunction.apply
 
-    _users.append(undo)
-    CheckpointFunction.apply = staticmethod(apply)
+    _arounds.append(around)
+    CheckpointFunction.apply = staticmethod(_apply)
     return undo
