@@ -23,8 +23,9 @@ class Hold(Handle):
     def __init__(self, model: nn.Module, region: Region, kind: Kind) -> None:
         super().__init__()
         self._model, self._claim = unwrap(model), Claim(kind)
-        self._searched = False
+        self._searched = self._begun = False
         self.update(region)
+        self._begun = True
 
     def update(self, region: Region) -> None:
         """Hold `region` instead. If that raises, the model and the hold are as they were.
@@ -122,7 +123,11 @@ class Hold(Handle):
             record.show_grad()
             pruned = record.pruned
             given = saved.get(slot, ()) if saved and slot else ()
+            if slot and not self._begun:
+                record.withheld.take(self._claim, record.tensor.grad, covers[slot])
             record.set(self._claim, covers[slot] if slot else None, given)
+            if removing:
+                record.withheld.give(self._claim, record.tensor, list(record.claims.items()))
             record.mask_grad()
             record.witness.forget()
             if (

@@ -18,6 +18,7 @@ from gradwire.core.shards import gathered, is_sharded
 from gradwire.core.slots import parameter_at
 from gradwire.holding.stash import Stash, minus, union
 from gradwire.holding.strays import Witness
+from gradwire.holding.withheld import Withheld
 
 Kind: TypeAlias = Literal["freeze", "prune", "ablate"]
 
@@ -46,7 +47,7 @@ class Record:
         """Identifies the load that `loaded` came from, until `saved` has been settled."""
         self.fresh = False
         """Whether a backward has brought a gradient since `.grad` was last masked."""
-        self.witness = Witness()
+        self.witness, self.withheld = Witness(), Withheld()
         self._hook: RemovableHandle | None = None
         self.derive()
 
@@ -151,11 +152,13 @@ class Record:
         self.fresh, grad = False, self.tensor.grad
         if grad is None or self.held is None or grad.shape != self.shape:
             return
+        self.withheld.check(grad)
         if is_sharded(grad) or (not grad.is_sparse and is_view(grad) and all(grad.stride())):
             entries.zero_(grad, self.held)
         else:  # autograd can leave one storage in the `.grad` of two parameters
             with torch.inference_mode(False), torch.enable_grad():  # it may be differentiated
                 self.tensor.grad = entries.zeroed(grad, self.held)
+        self.withheld.accept(self.tensor.grad)
 
     def hook(self) -> None:
         """Mask each gradient as it arrives, even if the tensor does not yet require any."""
@@ -188,6 +191,7 @@ def _to_mask(record: Record | None, grad: Tensor | None) -> Cover | None:
         return None
     record.check()
     record.fresh = record.witness.trained = True
+    record.withheld.check(record.tensor.grad, arriving=True)
     return record.masked
 
 

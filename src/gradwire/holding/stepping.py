@@ -26,6 +26,7 @@ def protect(step: Step, records: Sequence[Record]) -> None:
     for record in ours:
         record.witness.stepped()
         record.loaded = None
+        record.withheld.parts.clear()
         record.show_grad()
         # The hook has masked a fresh gradient. Were it edited since, an entrywise optimizer
         # would still change nothing but the held entries, which are put back.
