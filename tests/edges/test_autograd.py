@@ -13,7 +13,7 @@ from tests.edges.helpers import SIDES, leaf, line, same
 
 
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
-def test_rules_run_under_torch_func_e12(side):
+def test_rules_run_under_torch_func(side):
     model = nn.Sequential(line(2), nn.ReLU(inplace=True))
     x = torch.tensor([[1.0], [-1.0], [3.0]], requires_grad=True)
     with gw.rewrite(model, ["0", "1"], **{side: gw.rules.scale(3)}):
@@ -22,7 +22,7 @@ def test_rules_run_under_torch_func_e12(side):
     assert each.flatten().tolist() == x.grad.flatten().tolist() == [18, 0, 18]
 
 
-def test_params_rules_give_clipped_per_example_gradients_e12():
+def test_params_rules_give_clipped_per_example_gradients():
     layer, x = line(2), torch.tensor([[1.0], [5.0]])
 
     def loss(params, row):
@@ -41,7 +41,7 @@ def test_forward_mode_passes_through():
 
 
 @pytest.mark.parametrize("side", SIDES)
-def test_nothing_outlives_the_backward_without_the_collector_e13(side):
+def test_nothing_outlives_the_backward_without_the_collector(side):
     model = nn.Sequential(nn.Linear(4, 4), nn.Identity(), nn.ReLU(inplace=True), nn.PReLU())
     held = []
 
@@ -64,7 +64,7 @@ def test_nothing_outlives_the_backward_without_the_collector_e13(side):
 
 
 @pytest.mark.parametrize("where", ["", "0"])
-def test_lazy_modules_work_from_their_first_call_e14(where):
+def test_lazy_modules_work_from_their_first_call(where):
     model = nn.Sequential(nn.LazyLinear(1))
     with gw.rewrite(model, where, params=gw.rules.scale(2), outputs=gw.rules.scale(3)):
         model(torch.ones(2)).backward()
@@ -78,7 +78,7 @@ def test_lazy_modules_work_from_their_first_call_e14(where):
         (gw.rules.mask(torch.tensor([[False], [True], [True]])), [0, 0, 2]),
     ],
 )
-def test_sparse_gradients_are_ruled_as_dense_and_stay_sparse_e15(rule, want):
+def test_sparse_gradients_are_ruled_as_dense_and_stay_sparse(rule, want):
     table = nn.Embedding(3, 1, sparse=True)
     with gw.rewrite(table, params=rule):
         table(torch.tensor([2, 0, 2])).sum().backward()
@@ -87,7 +87,7 @@ def test_sparse_gradients_are_ruled_as_dense_and_stay_sparse_e15(rule, want):
 
 
 @pytest.mark.parametrize("side", SIDES)
-def test_identity_passes_gradgradcheck_e16(side, float64):
+def test_identity_passes_gradgradcheck(side, float64):
     model = nn.Sequential(
         nn.Linear(2, 3), nn.SiLU(True), nn.GRUCell(3, 2), nn.Identity(), nn.ELU(inplace=True)
     )
@@ -102,7 +102,7 @@ def test_identity_passes_gradgradcheck_e16(side, float64):
         assert torch.autograd.gradgradcheck(run, given, fast_mode=True)
 
 
-def test_a_rule_applies_each_time_a_gradient_crosses_its_edge_e16():
+def test_a_rule_applies_each_time_a_gradient_crosses_its_edge():
     x = leaf(3)
     (slope,) = torch.autograd.grad(gw.tap(x, gw.rules.scale(5)) ** 2, x, create_graph=True)
     assert (slope, torch.autograd.grad(slope, x)[0]) == (30, 50)

@@ -47,7 +47,7 @@ def test_bad_arguments_leave_the_model_alone(options, says):
     assert all("forward" not in vars(m) for m in model.modules())
 
 
-def test_modules_that_are_never_called_say_why_e8():
+def test_modules_that_are_never_called_say_why():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
     with pytest.warns(gw.GradwireWarning, match="without calling it. Select 'layers.0.self_attn'"):
         gw.rewrite(model, "**.out_proj", outputs=same).remove()
@@ -62,7 +62,7 @@ def test_a_skipped_module_is_reported_at_removal():
             model(leaf(1)).backward()
 
 
-def test_a_rule_attached_after_the_forward_warns_in_that_backward_f3():
+def test_a_rule_attached_after_the_forward_warns_in_that_backward():
     layer, x = line(2), leaf(1)
     y = layer(x)
     gw.rewrite(layer, inputs=gw.rules.block())

@@ -12,7 +12,7 @@ from tests.edges.helpers import Fn, grads, hooked, leaf, line
 
 
 @pytest.mark.parametrize("needs", [True, False])
-def test_gives_both_edges_of_a_linear_layer_f8_e7(needs):
+def test_gives_both_edges_of_a_linear_layer(needs):
     layer, x = nn.Linear(2, 2), torch.tensor([1.0, 2.0], requires_grad=needs)
     nn.init.constant_(layer.weight, 10)
     nn.init.zeros_(layer.bias)
@@ -24,7 +24,7 @@ def test_gives_both_edges_of_a_linear_layer_f8_e7(needs):
     assert_close(record.grad_input, torch.full((2,), 1200.0) if needs else None)
 
 
-def test_works_on_a_frozen_model_e7():
+def test_works_on_a_frozen_model():
     model = nn.Sequential(line(2), nn.ReLU(inplace=True), line(3)).requires_grad_(False)
     with gw.capture(model, ["0", "1"]) as seen:
         model(torch.tensor([[1.0], [-1.0]])).sum().backward()
@@ -32,7 +32,7 @@ def test_works_on_a_frozen_model_e7():
     assert all(p.grad is None and not p.requires_grad for p in model.parameters())
 
 
-def test_values_are_as_they_were_e10():
+def test_values_are_as_they_were():
     model = nn.Sequential(line(1), nn.ReLU(inplace=True))
     with gw.capture(model, "*") as seen:
         model(torch.tensor([[1.0], [-1.0]])).mul_(5)
@@ -40,7 +40,7 @@ def test_values_are_as_they_were_e10():
     assert seen["1"].output.tolist() == [[1], [0]] and seen["1"].grad_output is None
 
 
-def test_each_call_has_a_record_e6():
+def test_each_call_has_a_record():
     layer = line(2)
     with gw.capture(layer) as seen:
         layer(layer(leaf(1))).backward()
@@ -95,7 +95,7 @@ def test_output_is_on_the_path_and_gradients_are_the_latest():
     assert (seen["0"].grad_output, seen["0"].grad_input) == (6, None)
 
 
-def test_backward_from_a_captured_output_runs_the_rules_f3():
+def test_backward_from_a_captured_output_runs_the_rules():
     resnet34 = pytest.importorskip("torchvision.models").resnet34
     model, x = resnet34().eval(), torch.randn(1, 3, 32, 32, requires_grad=True)
     keep, g = torch.rand(1, 64, 8, 8) > 0.5, torch.randn(1, 64, 8, 8)
@@ -123,7 +123,7 @@ def test_holds_values_alone_without_gradients_also_in_a_fused_layer(mode):
     assert vars(layer) == before
 
 
-def test_a_dropped_capture_frees_its_graph_without_the_collector_e13():
+def test_a_dropped_capture_frees_its_graph_without_the_collector():
     model = nn.Sequential(nn.Linear(2, 2), nn.Identity(), nn.ReLU(inplace=True))
     gc.disable()
     try:
@@ -136,7 +136,7 @@ def test_a_dropped_capture_frees_its_graph_without_the_collector_e13():
         gc.enable()
 
 
-def test_says_why_there_is_no_record_e8():
+def test_says_why_there_is_no_record():
     attention, x = nn.MultiheadAttention(2, 1), torch.ones(1, 2)
     with gw.capture(attention, "**") as seen:
         attention(x, x, x)

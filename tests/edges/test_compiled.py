@@ -38,7 +38,7 @@ def test_captures_of_pending_forwards(reentrant, compiled):
 
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("reentrant", [None, False])
-def test_compiles_once_however_the_mask_changes_s2(side, reentrant):
+def test_compiles_once_however_the_mask_changes(side, reentrant):
     model, x, keep = Net(reentrant), torch.randn(5, 3), torch.zeros(4, dtype=torch.bool)
     twin, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True)

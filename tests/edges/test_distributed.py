@@ -69,5 +69,5 @@ def work():
             raise
 
 
-def test_every_side_equals_the_mean_of_each_ranks_ruled_gradient_s3_s4():
+def test_every_side_equals_the_mean_of_each_ranks_ruled_gradient():
     on_two_ranks(work)

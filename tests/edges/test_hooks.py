@@ -25,7 +25,10 @@ CASES = {
     "input without a gradient": (lambda: nn.Linear(2, 2), lambda m, x, y: m(x.detach())),
     "keyword": (lambda: nn.Linear(2, 2), lambda m, x, y: m(input=x)),
     "called twice": (lambda: nn.Linear(2, 2), lambda m, x, y: m(m(x))),
-    "f2": (lambda: Fn(lambda x, y, c: (x * y * c, x + y)), lambda m, x, y: sum(m(x, y, 1.0))),
+    "a number among the inputs": (
+        lambda: Fn(lambda x, y, c: (x * y * c, x + y)),
+        lambda m, x, y: sum(m(x, y, 1.0)),
+    ),
     "unused output": (lambda: Fn(lambda x, y: (x * 2, y * 3)), lambda m, x, y: m(x, y)[0]),
     "unused input": (lambda: Fn(lambda x, y: x * 2), lambda m, x, y: m(x, y)),
     "one tensor twice": (lambda: Fn(lambda x, y: x * y.sin()), lambda m, x, y: m(x, x)),
@@ -75,7 +78,7 @@ def test_gives_pytorchs_values(case, edits):
     assert_close(observe(gw, module, call, edits), want)
 
 
-def test_works_on_a_stock_resnet_as_pytorchs_does_out_of_place_e1():
+def test_works_on_a_stock_resnet_as_pytorchs_does_out_of_place():
     resnet18 = pytest.importorskip("torchvision.models").resnet18
 
     def run(api, model):
@@ -119,7 +122,7 @@ def test_outputs_in_a_dict_are_seen():
         lambda m, grad_input, grad_output: (torch.ones(3),),
     ],
 )
-def test_a_wrong_return_says_what_to_return_f1(hook):
+def test_a_wrong_return_says_what_to_return(hook):
     layer = line(1)
     gw.register_full_backward_hook(layer, hook)
     with pytest.raises(gw.RuleError, match=r"Linear.*Return None, or a new grad_input.*tuple of 1"):

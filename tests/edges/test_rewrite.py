@@ -13,14 +13,14 @@ import gradwire as gw
 from tests.edges.helpers import SIDES, Fn, hooked, leaf, line, same
 
 
-def test_replaces_a_convolutions_input_gradient_f1():
+def test_replaces_a_convolutions_input_gradient():
     conv, x = nn.Conv2d(1, 2, 3), torch.randn(1, 1, 5, 5, requires_grad=True)
     with gw.rewrite(conv, inputs=torch.ones_like):
         conv(x).sum().backward()
     assert x.grad.eq(1).all()
 
 
-def test_a_rule_that_edits_in_place_leaves_other_branches_alone_f5():
+def test_a_rule_that_edits_in_place_leaves_other_branches_alone():
     def zero_first(grad):
         grad[0] = 0
         return grad
@@ -30,7 +30,7 @@ def test_a_rule_that_edits_in_place_leaves_other_branches_alone_f5():
     assert (a.grad.tolist(), b.grad.tolist()) == ([0, 3], [2, 3])
 
 
-def test_runs_before_an_in_place_op_on_a_view_e2():
+def test_runs_before_an_in_place_op_on_a_view():
     model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True))
     x = torch.randn(2, 4, 3, requires_grad=True)
     (want,) = torch.autograd.grad(model(x).sum(), x)
@@ -39,7 +39,7 @@ def test_runs_before_an_in_place_op_on_a_view_e2():
     assert_close(x.grad, 3 * want)
 
 
-def test_keyword_arguments_count_e3():
+def test_keyword_arguments_count():
     layer, x = line(2), leaf(1)
     with gw.rewrite(layer, inputs=gw.rules.reverse()):
         layer(input=x).backward()
@@ -76,7 +76,7 @@ NESTS = {
 
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
 @pytest.mark.parametrize("nest", NESTS)
-def test_nested_tensors_count_e4(nest, side):
+def test_nested_tensors_count(nest, side):
     wrap, read, key = NESTS[nest]
     module, x, keys = Fn(lambda box: wrap(2 * read(box))), leaf(1), []
 
@@ -93,7 +93,7 @@ def test_nested_tensors_count_e4(nest, side):
     assert keys == [key if side == "outputs" else (0, *key)]
 
 
-def test_blocks_every_output_of_an_lstm_e5():
+def test_blocks_every_output_of_an_lstm():
     lstm, x = nn.LSTM(2, 3), torch.randn(4, 1, 2, requires_grad=True)
     with gw.rewrite(lstm, outputs=gw.rules.block()):
         lstm(x)[1][0].sum().backward()
@@ -101,7 +101,7 @@ def test_blocks_every_output_of_an_lstm_e5():
 
 
 @pytest.mark.parametrize("side", SIDES)
-def test_each_call_gets_its_own_rule_call_e6(side):
+def test_each_call_gets_its_own_rule_call(side):
     layer, seen = nn.Linear(1, 1, bias=False), []
     nn.init.constant_(layer.weight, 2)
     with gw.rewrite(layer, **{side: lambda g: seen.append(g.item()) or g}):
@@ -109,7 +109,7 @@ def test_each_call_gets_its_own_rule_call_e6(side):
     assert seen == {"inputs": [2, 4], "params": [6, 6]}.get(side, [1, 2])
 
 
-def test_a_skip_connection_is_not_an_input_gradient_e9():
+def test_a_skip_connection_is_not_an_input_gradient():
     layer, x = line(2), leaf(1)
     with gw.rewrite(layer, inputs=gw.rules.block()):
         (layer(x) + 10 * x).backward()

@@ -15,7 +15,7 @@ def inactive_only(site):
     return gw.rules.mask(site.value <= 0)
 
 
-def test_weights_learn_from_a_masked_gradient_and_inputs_from_the_whole_f7():
+def test_weights_learn_from_a_masked_gradient_and_inputs_from_the_whole():
     a, b, x = nn.Linear(3, 4), nn.Linear(4, 2), torch.randn(5, 3, requires_grad=True)
     model, g = nn.Sequential(a, nn.ReLU(inplace=True), b), torch.randn(5, 2)
     with gw.rewrite(model, nn.Linear, outputs_for_params=inactive_only):

@@ -13,7 +13,7 @@ from tests.edges.net import Net, clamped
 
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("overflow", [False, True])
-def test_with_a_scaler_rules_see_true_gradients_and_overflow_skips_the_step_s1(side, overflow):
+def test_with_a_scaler_rules_see_true_gradients_and_overflow_skips_the_step(side, overflow):
     model, log = nn.Sequential(line(1), line(1)), []
     scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), lr=1)
     rule = [lambda g: log.append(g.item()) or g, gw.rules.clamp(-0.25, 0.25)]
@@ -64,7 +64,7 @@ def test_bfloat16_autocast(side):
 
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_pending_checkpointed_forwards_keep_their_rules_after_removal_e11(reentrant, side):
+def test_pending_checkpointed_forwards_keep_their_rules_after_removal(reentrant, side):
     model, xs, limits, asked = Net(reentrant), torch.randn(3, 5, 3), [0.02, 0.1], []
     rules = [*map(clamped, limits), same]
     sum(model.by_hand(x, side, r).sum() for x, r in zip(xs, rules, strict=True)).backward()

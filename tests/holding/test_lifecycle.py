@@ -42,7 +42,7 @@ def test_conversion(hold, conversion):
 
 @HOLDS
 @pytest.mark.parametrize("way", ["copy", "assign", "to_empty", "submodules", "setattr"])
-def test_loading_h4(hold, way, conversion):
+def test_loading(hold, way, conversion):
     model, loaded = s.mlp(), s.values(s.mlp(1))
     with hold(model, s.region()):
         if way == "to_empty":
@@ -104,7 +104,7 @@ def reloaded(model):
 @HOLDS
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
-def test_copies_are_plain_h3(hold, duplicate):
+def test_copies_are_plain(hold, duplicate):
     model, reference = s.mlp(), s.mlp()
     with hold(model, s.region()) as model.hold:
         reference.load_state_dict(model.state_dict(), strict=True)
@@ -122,7 +122,7 @@ def test_sending_a_held_model_to_a_spawned_process_warns():
         torch.multiprocessing.spawn(print, (model,))  # the warning, an error here, stops it
 
 
-def test_a_projection_that_is_never_called_h3():
+def test_a_projection_that_is_never_called():
     model, x = nn.MultiheadAttention(4, 2), torch.randn(3, 1, 4)
     mask, optimizer = torch.eye(4).bool(), s.adamw(model)
     with gw.prune(model, gw.entries("out_proj.weight", mask)):
@@ -140,7 +140,7 @@ def tied(seed=0):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_tied_weights_h5(assign):
+def test_tied_weights(assign):
     model, mask = tied(), torch.eye(4).bool()
     with gw.ablate(model, gw.entries("2.weight", mask)):
         s.assert_trains_held(model, s.zeros(model), named={"0.weight": mask})

@@ -31,7 +31,7 @@ def make(kind, flavour, model):
 
 @pytest.mark.parametrize("hold", [gw.freeze, gw.prune])
 @pytest.mark.parametrize(("kind", "flavour"), FLAVOURS)
-def test_every_optimizer_with_earlier_state_h1(kind, flavour, hold):
+def test_every_optimizer_with_earlier_state(kind, flavour, hold):
     bias = kind is not optim.Muon
     named, model, reference = s.masks(bias), s.mlp(bias=bias), s.mlp(bias=bias)
     optimizer, plain = make(kind, flavour, model), make(kind, flavour, reference)
@@ -100,7 +100,7 @@ def test_any_bits_in_any_type(dtype):
     assert (layer.weight[~mask] != before[~mask]).all()
 
 
-def test_clipping_does_not_count_held_entries_h2():
+def test_clipping_does_not_count_held_entries():
     layer = nn.Linear(2, 1, bias=False)
     layer(torch.tensor([100.0, 0.25])).backward()  # a gradient from before the hold is masked too
     with gw.freeze(layer, gw.in_features("", 0)):

@@ -6,13 +6,13 @@ import gradwire as gw
 from tests.holding import support as s
 
 
-def test_a_fixed_sparse_layer_f4():
+def test_a_fixed_sparse_layer():
     model, named = s.mlp(), {"0.weight": torch.rand(5, 4) < 0.7}
     with gw.prune(model, gw.entries("0.weight", named["0.weight"])):
         s.assert_trains_held(model, s.zeros(model), named=named)
 
 
-def test_a_new_mask_each_step_under_autocast_f9():
+def test_a_new_mask_each_step_under_autocast():
     model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.ReLU(), nn.Conv2d(3, 2, 2))
     model.to(memory_format=torch.channels_last)
     optimizer, x = s.adamw(model), torch.randn(4, 2, 4, 4)

@@ -28,7 +28,7 @@ from tests.watching.reference import (
 )
 
 
-def test_one_call_gives_one_table_f10():
+def test_one_call_gives_one_table():
     model = nn.Sequential(nn.Linear(2, 2))
     nn.init.constant_(model[0].weight, 10), nn.init.zeros_(model[0].bias)
     watcher = gw.watch(model)

@@ -68,7 +68,7 @@ def test_a_saved_report_loads_as_it_was(report, tmp_path):
 
 
 def test_format_1_keeps_opening():
-    # F8 of a Linear(2, 2) with weights 10, then a step whose loss is infinite.
+    # A step of a Linear(2, 2) with weights 10, then a step whose loss is infinite.
     report = gw.Report.load(Path(__file__).with_name("report_v1.json"))
     layer = report.layers["0"]
     assert layer.history["grad_output_norm"] == [pytest.approx(math.hypot(60, 60)), math.inf]
