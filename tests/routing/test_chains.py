@@ -163,10 +163,10 @@ def _compare(rng, moves_only):
         with router.batch(weights):
             total = losses(model).sum()
         total.backward()
-    if any(grad.any() for grad in expected.values()):
+    if max(grad.abs().max() for grad in expected.values()) > 1e-12:
         assert_same(gradients(model), expected)
-    else:
-        assert not any(grad.any() for grad in gradients(model).values())
+    else:  # the chain cancels, as a copy less its mean does, and leaves rounding alone
+        torch.testing.assert_close(gradients(model), expected, rtol=0, atol=1e-12)
 
 
 @pytest.mark.usefixtures("float64")
