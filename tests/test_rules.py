@@ -38,7 +38,7 @@ def through(rule, grad, dtype=torch.float32):
         (rules.nan_to_num(1, 2, -3), [NAN, INF, -INF], [1, 2, -3]),
         ([rules.scale(10), rules.clamp(max=15)], [1, 2], [10, 15]),
     ],
-    ids=repr,
+    ids=lambda value: getattr(value, "__name__", repr(value)),
 )
 def test_closed_forms(rule, grad, want):
     assert_close(through(rule, grad), torch.tensor(want, dtype=torch.float32))
