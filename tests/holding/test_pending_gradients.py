@@ -49,3 +49,13 @@ def test_a_step_uses_it_up(layer):
     with gw.freeze(layer, gw.out_features("", 0)):
         torch.optim.SGD(layer.parameters()).step()
     assert rows(layer) == [0, 1, 1]
+
+
+def test_scalars_and_sparse_gradients():
+    model = nn.Embedding(3, 2, sparse=True)
+    model.gain = nn.Parameter(torch.tensor(2.0))
+    (model(torch.tensor([0, 2])) * model.gain).sum().backward()
+    before = [p.grad.to_dense().clone() for p in model.parameters()]
+    with gw.freeze(model, ["gain", gw.entries("weight", torch.eye(3, 2).bool())]):
+        assert model.gain.grad == 0
+    torch.testing.assert_close([p.grad.to_dense() for p in model.parameters()], before)

@@ -13,6 +13,14 @@ from gradwire.core.cover import Cover
 from gradwire.core.private.dispatch import version_of
 
 
+def _without(grad: Tensor, cover: Cover) -> Tensor:
+    if grad.is_sparse:
+        return entries.zeroed(grad.detach(), cover)
+    copy = grad.detach().clone()
+    entries.zero_(copy, cover)  # which, unlike `zeroed`, takes a shard
+    return copy
+
+
 class Withheld:
     """Valid for as long as nothing but backward passes and holds has changed `.grad`."""
 
@@ -38,7 +46,7 @@ class Withheld:
         """Set aside the entries that are about to be zeroed."""
         self.check(grad)
         if grad is not None and grad.shape == cover.shape:
-            self.parts[key] = entries.zeroed(grad.detach(), ~cover)
+            self.parts[key] = _without(grad, ~cover)
             self.accept(grad)
 
     def give(self, key: object, tensor: Tensor, still_held: list[tuple[object, Cover]]) -> None:
@@ -47,7 +55,7 @@ class Withheld:
         if (part := self.parts.pop(key, None)) is None or tensor.grad is None:
             return
         for other, cover in still_held:
-            theirs, part = entries.zeroed(part, ~cover), entries.zeroed(part, cover)
+            theirs, part = _without(part, ~cover), _without(part, cover)
             self.parts[other] = theirs + self.parts[other] if other in self.parts else theirs
         tensor.grad.add_(part)
         self.accept(tensor.grad)
