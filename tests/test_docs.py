@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.routing.reference import COMPILES
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^ *```(?:python|py)\b[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
@@ -35,6 +37,8 @@ TEXTS = list(texts())
     [pytest.param(*found, id=name) for *found, name in TEXTS if BLOCK.search(found[2])],
 )
 def test_examples_run(path, above, text, tmp_path, monkeypatch):
+    if not COMPILES and "torch.compile(" in text and "gw.route(compiled" in text:
+        pytest.skip("compiled routing needs torch 2.13")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
