@@ -12,6 +12,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
+from gradwire.core.shards import gathered
 from tests.stacks.features import Attached, Net, examples, optimizer, parts
 
 
@@ -54,7 +55,7 @@ def _wrapped(model, stack):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         if stack.compiler:
-            model.mlp[2].compile(**compile_options)
+            model.mlp[2] = torch.compile(model.mlp[2], **compile_options)
         mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
         policy = MixedPrecisionPolicy(stack.autocast, torch.float32)
         for unit in (model.mlp, model):
@@ -118,7 +119,7 @@ def step(stack, features):
         dist.all_gather(shares := [captured.clone() for _ in range(2)], captured)
         captured = torch.cat(shares)
     values = {
-        name: (p.full_tensor() if stack.parallel == "fsdp" else p).detach().cpu()
+        name.replace("_orig_mod.", ""): gathered(p).detach().cpu()
         for name, p in model.named_parameters()
     }
     return values, None if captured is None else captured.float().cpu()
