@@ -95,6 +95,8 @@ class Scope(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             begin_tracing()
             name = name_of(func)
+            if name == "unflatten":  # Dynamo 2.13 cannot trace the method under a mode
+                func = torch.unflatten
             if name == compiler.CHECKPOINT_OP:
                 return func(
                     compiler.with_side_effects(self._entering(args[0])), *args[1:], **kwargs
