@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError
-from gradwire.core.passage import across
+from gradwire.core.open_batches import apply_identity
 from gradwire.core.private.aliasing import adopt, base_of, node_number, version
 from gradwire.edges import copies, links
 from gradwire.edges.nests import Key, find, find_in_call, index_of, put
@@ -197,4 +197,6 @@ def _rederive(outputs: list[Tensor], pairs: list[tuple[Tensor, Tensor]]) -> list
 
 
 def _view_like(output: Tensor, base: Tensor) -> Tensor:
-    return across([output], lambda ts, whole: [links.view_like(ts[0], base)] if whole else ts)[0]
+    return apply_identity(
+        [output], lambda ts, whole: [links.view_like(ts[0], base)] if whole else ts
+    )[0]

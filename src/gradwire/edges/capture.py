@@ -10,7 +10,7 @@ from torch.utils.hooks import unserializable_hook
 
 from gradwire.core.calls import Depth, Proceed
 from gradwire.core.errors import GradwireError, RoutingError, SelectionError, suggest
-from gradwire.core.passage import across
+from gradwire.core.open_batches import apply_identity
 from gradwire.core.private.aliasing import transforming, unobserved
 from gradwire.edges import capture_traced
 from gradwire.edges.attachment import Attachment, Entry
@@ -174,7 +174,7 @@ class _Recording(Visit):
                 copy.register_hook(unserializable_hook(note))
                 return [graft(copy if given[0] is tensor else sole.after(copy), given[0])]
 
-            return across([tensor], step)[0]
+            return apply_identity([tensor], step)[0]
 
         aliases = each_once(keys, tensors, change)
         if self.first:

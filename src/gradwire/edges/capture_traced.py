@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import GradwireError
-from gradwire.core.passage import across
+from gradwire.core.open_batches import apply_identity
 from gradwire.core.private.aliasing import backward_id, next_node_number, node_number, running_node
 from gradwire.core.private.compiler import constant
 from gradwire.core.private.tracing import also_while_tracing
@@ -104,7 +104,7 @@ def _carry(tensor: Tensor, token: Tensor, anchor: Tensor | None, out: bool, at: 
     def step(given: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
         return [torch.ops.gradwire.carry(given[0], token, anchor, out, at)] if whole else given
 
-    return across([tensor], step)[0]
+    return apply_identity([tensor], step)[0]
 
 
 def _open(number: Tensor, values: list[Tensor], site: int) -> Tensor:

@@ -15,7 +15,7 @@ from torch.autograd import Function
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradwire.core.errors import GradwireError
-from gradwire.core.passage import across
+from gradwire.core.open_batches import apply_identity
 from gradwire.core.private import aliasing
 from gradwire.edges.detours import detour
 from gradwire.edges.labels import Label
@@ -235,7 +235,7 @@ def link(output: Tensor, base: Tensor, label: Label, strict: bool, via: Via | No
         joined.view, joined.tether = weakref.ref(view), weakref.ref(tether)
         return [view]
 
-    return across([output], step)[0]
+    return apply_identity([output], step)[0]
 
 
 def settle(history: Any, base: Tensor) -> None:

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from gradwire.core.errors import GradwireError
-from gradwire.core.local import LOCAL
-from gradwire.core.passage import across
+from gradwire.core.open_batches import OPEN, apply_identity
 from gradwire.core.private.aliasing import (
     alias_of,
     direct_apply,
@@ -135,13 +134,13 @@ def edge(tensor: Tensor, back: Back, observes: bool = False) -> Tensor:
         apply = _Traced.apply
     else:
         apply = _transformed_edge if transforming() else _edge
-    if not LOCAL.followers:
+    if not OPEN.batches:
         return apply(tensor, back)
 
     def step(given: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
         return given if observes and not whole else [apply(given[0], back)]
 
-    return across([tensor], step)[0]
+    return apply_identity([tensor], step)[0]
 
 
 def _transformed_edge(tensor: Tensor, back: Back) -> Tensor:
@@ -151,9 +150,9 @@ def _transformed_edge(tensor: Tensor, back: Back) -> Tensor:
 def joint(tensors: Sequence[Tensor], back: Backs, zeros: bool = False) -> Sequence[Tensor]:
     """Return aliases whose gradients `back` gets in one call, with `None` or `zeros` for none."""
     apply: Callable[..., Sequence[Tensor]] = _Transformed.apply if transforming() else _joint
-    if not LOCAL.followers:
+    if not OPEN.batches:
         return apply(back, zeros, *tensors)
-    return across(tensors, lambda ts, whole: apply(back, zeros, *ts))
+    return apply_identity(tensors, lambda ts, whole: apply(back, zeros, *ts))
 
 
 def graft(history: Tensor, memory: Tensor) -> Tensor:

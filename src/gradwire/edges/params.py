@@ -9,7 +9,7 @@ from torch.autograd.function import BackwardCFunction
 
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError
-from gradwire.core.local import LOCAL
+from gradwire.core.open_batches import OPEN
 from gradwire.core.private.aliasing import (
     memory_of,
     next_node_number,
@@ -116,7 +116,7 @@ class ParameterEdges(Frame):
                         "Use torch.nn.utils.parametrizations, or put the rule on the parent module",
                     )
         for node in nodes_since([t.grad_fn for t in find(output)[1]], start):
-            if hasattr(node, "back") or (LOCAL.followers and isinstance(node, BackwardCFunction)):
+            if hasattr(node, "back") or (OPEN.batches and isinstance(node, BackwardCFunction)):
                 continue  # our edge, or routing's
             for behind, _ in node.next_functions:
                 if (key := keys.get(id(getattr(behind, "variable", None)))) is not None:

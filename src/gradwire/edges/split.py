@@ -10,8 +10,8 @@ from torch.autograd import Function
 from gradwire import ops
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError, RuleError
-from gradwire.core.local import LOCAL
 from gradwire.core.names import describe
+from gradwire.core.open_batches import OPEN
 from gradwire.core.private.aliasing import transforming
 from gradwire.core.private.stores import forward_is_the_class_s, own_attributes
 from gradwire.edges import split_nested, split_twice
@@ -92,9 +92,9 @@ class SplitStation(RuleStation):
             back = plan.back(SIDE, key, output)
             return _whole if back is None else back
 
-        if not LOCAL.followers and (layer := self._layer(args, kwargs)) is not None:
+        if not OPEN.batches and (layer := self._layer(args, kwargs)) is not None:
             return _by_kernel(layer, back_for)
-        if LOCAL.followers or tracing:
+        if OPEN.batches or tracing:
             output = split_twice.run(self, back_for, proceed, args, kwargs)
         else:
             output = split_nested.run(self, back_for, proceed, args, kwargs)

@@ -13,8 +13,7 @@ from torch.autograd import Function
 
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import GradwireError
-from gradwire.core.local import LOCAL
-from gradwire.core.passage import across
+from gradwire.core.open_batches import OPEN, apply_identity
 from gradwire.core.private import stores
 from gradwire.core.private.aliasing import unobserved
 from gradwire.core.private.tracing import OLD_DYNAMO, assert_on_device
@@ -73,9 +72,9 @@ class _Share(Function):
 
 
 def _cut(tensor: Tensor) -> Tensor:
-    if not LOCAL.followers or not tensor.requires_grad:
+    if not OPEN.batches or not tensor.requires_grad:
         return tensor.detach()
-    return across([tensor], lambda ts, whole: [_Cut.apply(ts[0])])[0]
+    return apply_identity([tensor], lambda ts, whole: [_Cut.apply(ts[0])])[0]
 
 
 def _first_order(grad: Tensor) -> Tensor:
@@ -125,7 +124,7 @@ def run(
         back = back_for(key, tensor)
         if tensor.requires_grad and not tracing:
             tensor = edge(tensor, _first_order)
-        return tensor + across([twin], lambda ts, whole: [_Share.apply(ts[0], back)])[0]
+        return tensor + apply_identity([twin], lambda ts, whole: [_Share.apply(ts[0], back)])[0]
 
     return put(output, iter(each_once(keys, outputs, join)))
 

@@ -12,8 +12,8 @@ from torch import nn
 
 from gradwire.core.calls import Depth, Proceed, intercept
 from gradwire.core.errors import RoutingError
-from gradwire.core.local import LOCAL
 from gradwire.core.names import describe, named_modules
+from gradwire.core.open_batches import OPEN
 from gradwire.core.private.dispatch import transforms_active
 from gradwire.core.private.modules import is_fsdp_unit
 from gradwire.core.private.reentrant import surround
@@ -35,7 +35,7 @@ def routed(model: nn.Module) -> set[str]:
 
 
 def _scope_of(setting: Setting) -> Scope | None:
-    for scope in LOCAL.followers:
+    for scope in OPEN.batches:
         if scope.owner is setting:
             return scope  # type: ignore[no-any-return]
     return None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from gradwire.core.errors import RoutingError, suggest
-from gradwire.core.local import LOCAL
+from gradwire.core.open_batches import OPEN
 from gradwire.routing import marks
 from gradwire.routing.boundary import axes_of
 from gradwire.routing.plan import REVISED, Plan
@@ -127,9 +127,7 @@ class Batch:
 
     def __enter__(self) -> Self:
         tracker = self._tracker
-        if self._used or any(
-            type(s) is Tracker and s.owner is tracker.owner for s in LOCAL.followers
-        ):
+        if self._used or any(type(s) is Tracker and s.owner is tracker.owner for s in OPEN.batches):
             raise RoutingError(
                 "A router's batches cannot be nested or entered twice. End the open one, and call "
                 "router.batch(...) anew for each forward."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import RoutingError
-from gradwire.core.local import LOCAL
+from gradwire.core.open_batches import OPEN
 from gradwire.core.private.reentrant import Apply
 from gradwire.routing.derived import Derived, Pattern, View, show
 from gradwire.routing.follow.rows import CONSTANT
@@ -77,7 +77,7 @@ def _view(claims: tuple[Shares, ...], extra: Iterator[Tensor]) -> View:
 
 
 def _active() -> list[Any]:
-    return [scope for scope in LOCAL.followers if not scope.paused]
+    return [scope for scope in OPEN.batches if not scope.paused]
 
 
 def cross(apply: Apply, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwire.core.errors import RoutingError
-from gradwire.core.local import LOCAL
+from gradwire.core.open_batches import OPEN
 from gradwire.routing.follow.rows import SHARED, Rows
 from gradwire.routing.follow.tracks import EXAMPLES, along
 from gradwire.routing.plan import Plan
@@ -45,9 +45,9 @@ def mark_examples(tensor: Tensor, dim: int | None, *, tokens: int | None = None)
             () if tokens is None else (along(0, tokens % tensor.ndim, tensor.shape[tokens]),)
         )
         tag = Rows(along(EXAMPLES, dim % tensor.ndim, tensor.shape[dim]), positions)
-    for scope in LOCAL.followers:
+    for scope in OPEN.batches:
         tensor = scope.mark(tensor, tag)
-    if not LOCAL.followers and not torch.compiler.is_dynamo_compiling():
+    if not OPEN.batches and not torch.compiler.is_dynamo_compiling():
         MARKED[tensor] = tag
     return tensor
 

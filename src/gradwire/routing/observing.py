@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import RoutingError
-from gradwire.core.passage import Step
+from gradwire.core.open_batches import Identity as Step
 from gradwire.ops import Call
 from gradwire.routing.derived import Derived, Pattern, View, show, stand_in
 from gradwire.routing.gates import Leaf

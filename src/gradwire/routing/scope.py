@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwire.core import calls
 from gradwire.core.errors import RoutingError
-from gradwire.core.local import LOCAL
-from gradwire.core.passage import Step
+from gradwire.core.open_batches import OPEN
+from gradwire.core.open_batches import Identity as Step
 from gradwire.core.private import attributes, compiler, detours
 from gradwire.core.private.dispatch import off_the_stack
 from gradwire.ops import name_of
@@ -79,7 +79,7 @@ class Scope(TorchFunctionMode):
         """Run an outermost call of the model or of one of its modules."""
         return proceed(args, kwargs)
 
-    def across(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
+    def apply_identity(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
         """Apply a step that changes only gradients; see `core.passage`."""
         return step(tensors, True)
 
@@ -195,16 +195,16 @@ class Scope(TorchFunctionMode):
         except BaseException:
             self._untag()
             raise
-        self._outer = LOCAL.followers
+        self._outer = OPEN.batches
         # A backward inside a block runs without that block's modes.
         others = [s for s in self._outer if s.owner is not self.owner]
-        LOCAL.followers = (*others, self)
+        OPEN.batches = (*others, self)
         TorchFunctionMode.__enter__(self)
 
     def close(self) -> None:
         """Stop, and take every tag off."""
         TorchFunctionMode.__exit__(self, None, None, None)
-        LOCAL.followers = self._outer
+        OPEN.batches = self._outer
         self._untag()
 
     def _untag(self) -> None:

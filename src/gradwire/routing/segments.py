@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.core.local import LOCAL
+from gradwire.core.open_batches import OPEN
 from gradwire.routing.follow.rows import Rows
 from gradwire.routing.scope import Scope
 
@@ -16,7 +16,7 @@ class _Segment:
     def __init__(self, args: tuple[Any, ...], reentrant: bool) -> None:
         self.reentrant = reentrant
         self.scopes: list[tuple[Scope, bool, list[Any]]] = []
-        for scope in LOCAL.followers:
+        for scope in OPEN.batches:
             if not scope.paused:
                 scope.checkpointed = True
                 tags = [
@@ -39,7 +39,7 @@ class _Segment:
 
     @contextmanager
     def rerun(self, args: tuple[Any, ...]) -> Iterator[None]:
-        outer, LOCAL.followers = LOCAL.followers, ()
+        outer, OPEN.batches = OPEN.batches, ()
         twins: list[Scope] = []
         try:
             for scope, inside, tags in self.scopes:
@@ -54,10 +54,10 @@ class _Segment:
         finally:
             for twin in reversed(twins):
                 twin.close()
-            LOCAL.followers = outer
+            OPEN.batches = outer
 
 
 def carrier(args: tuple[Any, ...], reentrant: bool) -> _Segment | None:
     """Bind a checkpoint that is starting to the batches that are open."""
     recomputed = reentrant or torch.is_grad_enabled()
-    return _Segment(args, reentrant) if LOCAL.followers and recomputed else None
+    return _Segment(args, reentrant) if OPEN.batches and recomputed else None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwire.core.calls import Proceed
 from gradwire.core.errors import RoutingError
-from gradwire.core.passage import Step
+from gradwire.core.open_batches import Identity as Step
 from gradwire.core.private.dispatch import PASS_THROUGH, running_function
 from gradwire.ops import Call
 from gradwire.ops.norms import RUNNING
@@ -215,7 +215,7 @@ class Tracker(Follower):
     ) -> Any:
         return boundary.outermost(self, callee, proceed, args, kwargs)
 
-    def across(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
+    def apply_identity(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
         if self.paused:
             return step(tensors, True)
         self.paused = True

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gradwire.core.local import LOCAL
-from gradwire.core.passage import Step
+from gradwire.core.open_batches import OPEN
+from gradwire.core.open_batches import Identity as Step
 from gradwire.core.private.dispatch import running_function
 from gradwire.routing.follow.rows import replaced, tensors_in
 from gradwire.routing.gates import Leaf
@@ -45,7 +45,7 @@ class Unrouted(Scope):
             self.setting.excused.update(leaf.shares for leaf in leaves)
         return func(*args, **kwargs)
 
-    def across(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
+    def apply_identity(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
         was, self.paused = self.paused, True
         try:
             return step([t if was else self._gated(t) for t in tensors], True)
@@ -58,7 +58,7 @@ def unrouted(setting: Setting) -> Iterator[None]:
     """Open the block, setting aside a batch of the same router that is open around it."""
     setting.begin_block()
     with ExitStack() as stack:
-        for scope in LOCAL.followers:
+        for scope in OPEN.batches:
             if scope.owner is setting:
                 stack.enter_context(scope.pause())
         block = Unrouted(setting)

@@ -68,6 +68,10 @@ class Inventory:
             )
         return found
 
+    def resolve(self, region: "Region") -> dict[Slot, Cover]:
+        """Do what `resolve` does, without listing the model again."""
+        return _resolve(self, region)
+
 
 class Part(abc.ABC):
     """A region that is not simply whole parameters. It means the same for any model."""

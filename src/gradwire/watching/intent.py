@@ -3,8 +3,8 @@
 from torch import nn
 
 from gradwire.core.cover import Cover
-from gradwire.core.local import LOCAL
 from gradwire.core.names import named_modules
+from gradwire.core.open_batches import OPEN
 from gradwire.edges import rewritten
 from gradwire.holding import held
 from gradwire.holding.keeper import find
@@ -41,7 +41,7 @@ class Intentions:
 
     def note_batches(self) -> None:
         """Add the regions that the open batches silence."""
-        for scope in LOCAL.followers:
+        for scope in OPEN.batches:
             if isinstance(scope, Tracker) and scope.plan.silent:
                 for gate in scope.gates:
                     for region in scope.plan.silent.keys() & gate.shares.covers.keys():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradwire.core import entries
 from gradwire.core.cover import Cover
-from gradwire.core.local import LOCAL
+from gradwire.core.open_batches import OPEN
 from gradwire.core.private import aliasing
 from gradwire.core.private.scaling import scale_of
 from gradwire.core.private.tensors import is_transformed
@@ -65,8 +65,8 @@ class Recorder:
                 ledger.forwards = Forwards()
                 self._intentions.note()
             ledger.forwards.starts.setdefault(member.layer.index, self._now())
-            if LOCAL.followers and LOCAL.followers[-1] is not self._batch():
-                self._batch = weakref.ref(LOCAL.followers[-1])
+            if OPEN.batches and OPEN.batches[-1] is not self._batch():
+                self._batch = weakref.ref(OPEN.batches[-1])
                 self._intentions.note_batches()
         self.taps.check(member)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from gradwire.core.calls import Proceed
-from gradwire.core.passage import across
+from gradwire.core.open_batches import apply_identity
 from gradwire.core.private.compiler import constant
 from gradwire.edges import copies
 from gradwire.edges.nests import Key
@@ -97,4 +97,4 @@ class _Look(Visit):
         def step(tensors: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
             return [_Edge.apply(tensors[0], self.key, side, _position())] if whole else tensors
 
-        return across([tensor], step)[0]
+        return apply_identity([tensor], step)[0]

@@ -1,7 +1,6 @@
 import torch
 
-from gradwire.core.local import LOCAL
-from gradwire.core.passage import across
+from gradwire.core.open_batches import OPEN, apply_identity
 
 
 class Follower:
@@ -10,7 +9,7 @@ class Follower:
     def __init__(self, offset):
         self.offset = offset
 
-    def across(self, tensors, step):
+    def apply_identity(self, tensors, step):
         step([tensors[0] + self.offset], False)
         return step(tensors, True)
 
@@ -21,8 +20,8 @@ def test_only_one_call_is_whole_however_many_follow(monkeypatch):
         return [tensors[0] + 5]
 
     calls = []
-    assert across([torch.zeros(1)], step) == [5] and calls == [(0, True)]
+    assert apply_identity([torch.zeros(1)], step) == [5] and calls == [(0, True)]
     calls.clear()
-    monkeypatch.setattr(LOCAL, "followers", (Follower(1), Follower(10)))
-    assert across([torch.zeros(1)], step) == [5]
+    monkeypatch.setattr(OPEN, "batches", (Follower(1), Follower(10)))
+    assert apply_identity([torch.zeros(1)], step) == [5]
     assert calls == [(11, False), (10, False), (1, False), (0, True)]
