@@ -9,7 +9,7 @@ TORCHES := 2.9.1 2.13.0
 # The CPU build of 2.13.0 cannot load torchvision, so those tests skip there.
 WITH_2.9.1 := torchvision==0.24.1 timm
 
-.PHONY: demo test test-torch $(TORCHES:%=test-torch-%) lint bench docs api
+.PHONY: demo test test-fast test-torch $(TORCHES:%=test-torch-%) lint bench docs api
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -26,6 +26,10 @@ EXTRA ?= dev
 test: $(VENV)/.$(EXTRA)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ONLY)
 
+# Everything that is not marked slow. It starts no other process and downloads nothing.
+test-fast: $(VENV)/.$(EXTRA)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(ONLY)
+
 test-torch: $(TORCHES:%=test-torch-%)
 
 $(TORCHES:%=test-torch-%): test-torch-%:
@@ -36,6 +40,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/check_imports.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.ranks import run_on_two_ranks
+
 # The suite runs one process per core.
 torch.set_num_threads(1)
 
@@ -17,6 +19,29 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(scope="session")
+def _rank_outcomes(tmp_path_factory):
+    """A folder that all xdist workers of this run share."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "ranks"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("two_ranks"):
+        item.add_marker(pytest.mark.slow)
+        item.fixturenames = [*item.fixturenames, "_rank_outcomes"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("two_ranks"):
+        return None
+    run_on_two_ranks(pyfuncitem, pyfuncitem.funcargs["_rank_outcomes"])
+    return True
 
 
 def pytest_configure():

@@ -7,7 +7,10 @@ import importlib
 import inspect
 import subprocess
 import sys
+import typing
 from pathlib import Path
+
+import pytest
 
 import gradwire as gw
 from gradwire import watching
@@ -23,6 +26,19 @@ def signature(function):
     return str(full.replace(parameters=parameters, return_annotation=full.empty))
 
 
+def attributes(cls):
+    """The public names that a class declares, or that its methods assign on `self`."""
+    (tree,) = ast.parse(inspect.getsource(cls)).body
+    declared = {node.target.id for node in tree.body if isinstance(node, ast.AnnAssign)}
+    assigned = {
+        node.attr
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if ast.unparse(node.value) == "self"
+    }
+    return {name for name in declared | assigned if not name.startswith("_")}
+
+
 def members(name, cls):
     bases = ", ".join(
         base.__name__
@@ -30,8 +46,11 @@ def members(name, cls):
         if base.__name__ in gw.__all__ or issubclass(base, Exception)
     )
     yield f"class {name}({bases})"
-    if dataclasses.is_dataclass(cls):
-        yield from (f"{name}.{f.name}" for f in dataclasses.fields(cls) if f.name[0] != "_")
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    in_order = [field.name for field in fields if field.name[0] != "_"]
+    properties = [key for key, member in vars(cls).items() if isinstance(member, property)]
+    others = sorted(attributes(cls) - {*in_order, *properties})
+    yield from (f"{name}.{key}" for key in in_order + others)
     for key, member in sorted(vars(cls).items()):
         # Users make the callbacks themselves, and only Lightning calls their other methods.
         if key != "__init__" if cls.__name__.endswith("Callback") else key.startswith("_"):
@@ -56,6 +75,8 @@ def surface():
     lines = [*describe("gradwire", gw)]
     for name in sorted(set(watching.__all__) - set(gw.__all__)):
         lines += describe(f"gradwire.watching.{name}", getattr(watching, name))
+    # What a `Summary` holds for each region. Users read it, though they never import it.
+    lines += describe("gradwire.Summary[region]", typing.get_args(gw.Summary.__orig_bases__[0])[1])
     for name in INTEGRATIONS:
         lines += describe(name, importlib.import_module(name))
     return lines
@@ -88,6 +109,7 @@ def test_the_reference_holds_every_name():
     assert {name for module in modules for name in module.__all__} <= listed
 
 
+@pytest.mark.slow
 def test_importing_loads_no_other_library_and_a_first_use_may_be_compiled():
     script = """
 import sys, torch

@@ -6,14 +6,13 @@ The blocks of one page run in order, in one namespace.
 import ast
 import re
 import textwrap
-from pathlib import Path
 
 import pytest
 
+from tests.pages import BLOCK, ROOT
 from tests.routing.reference import COMPILES
 
-ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^ *```(?:python|py)\b[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+SLOW = re.compile(r"compile\(|Trainer\(|from_pretrained\(")
 DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
 
 
@@ -34,7 +33,13 @@ TEXTS = list(texts())
 
 @pytest.mark.parametrize(
     ("path", "above", "text"),
-    [pytest.param(*found, id=name) for *found, name in TEXTS if BLOCK.search(found[2])],
+    [
+        pytest.param(
+            path, above, text, id=name, marks=pytest.mark.slow if SLOW.search(text) else ()
+        )
+        for path, above, text, name in TEXTS
+        if BLOCK.search(text)
+    ],
 )
 def test_examples_run(path, above, text, tmp_path, monkeypatch):
     if not COMPILES and "torch.compile(" in text and "gw.route(compiled" in text:

@@ -15,9 +15,12 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.test_docs import BLOCK, ROOT
+from tests.pages import BLOCK, ROOT
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="makes symbolic links")
+pytestmark = [
+    pytest.mark.skipif(os.name != "posix", reason="makes symbolic links"),
+    pytest.mark.slow,
+]
 
 WITHOUT_EXTRAS = """
 import importlib, importlib.util, sys, torch

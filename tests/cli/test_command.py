@@ -34,6 +34,7 @@ def saved(name="r.json"):
     return json.loads(Path(name).read_text("utf-8"))
 
 
+@pytest.mark.slow
 def test_a_script_runs_as_python_would_run_it():
     Path("src").mkdir()
     Path("src/beside.py").write_text(TRAIN)
@@ -61,6 +62,7 @@ sys.exit(3)
     assert "Gradient flow by depth" in Path("out/r.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_crash_keeps_its_traceback_and_gets_a_report():
     Path("train.py").write_text(TRAIN + "model(torch.randn(4, 4).log()).sum().backward()\n1 / 0\n")
     plain, done = run(sys.executable, "train.py"), run(*WATCH, "train.py")
@@ -68,6 +70,7 @@ def test_a_crash_keeps_its_traceback_and_gets_a_report():
     assert "non_finite at 0" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
 def test_ctrl_c_gets_a_report():
     waiting = "import signal, time\nsignal.signal(2, signal.default_int_handler)\n"
@@ -82,6 +85,7 @@ def test_ctrl_c_gets_a_report():
     assert "5 steps so far" in out
 
 
+@pytest.mark.slow
 def test_it_finds_each_model_however_it_is_called():
     Path("train.py").write_text("""
 import copy, gc, weakref, torch
@@ -131,6 +135,7 @@ torch.jit.script(nn.Linear(4, 1))(x).sum().backward()
     assert "TorchScript" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_without_a_backward():
     Path("train.py").write_text(TRAIN.replace(".backward()", ""))
     done = run(*WATCH, "--json", "r.json", "train.py")

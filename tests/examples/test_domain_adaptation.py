@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 from tests.edges.helpers import grads
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "examples" / "domain_adaptation.py"
 
 

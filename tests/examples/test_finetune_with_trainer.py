@@ -1,4 +1,8 @@
+import pytest
+
 from tests.examples.scripts import is_png, load
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_real_model_trains_and_ablation_costs_python_more(tmp_path, monkeypatch):

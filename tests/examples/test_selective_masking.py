@@ -1,4 +1,8 @@
+import pytest
+
 from tests.examples.scripts import is_png, load
+
+pytestmark = pytest.mark.slow
 
 
 def test_ablation_removes_python_though_a_fifth_is_unlabelled(monkeypatch):

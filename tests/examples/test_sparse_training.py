@@ -1,4 +1,8 @@
+import pytest
+
 from tests.examples.scripts import is_png, load
+
+pytestmark = pytest.mark.slow
 
 
 def test_rigl_moves_its_weights_to_the_ink_and_beats_a_static_mask(tmp_path, monkeypatch):

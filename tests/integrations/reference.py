@@ -7,8 +7,9 @@ from torch import nn
 from torch.func import functional_call
 
 import gradwire as gw
-from tests.integrations.support import gradients
+from tests.support import gradients
 
+LABELS = {"forget": "is_forget", "retain": "is_retain"}
 UNITS = gw.hidden_units("**.mlp", slice(0, 5))
 PAD = 0
 

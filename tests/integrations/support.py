@@ -11,14 +11,7 @@ import warnings
 import torch
 from torch.utils.data import DataLoader
 
-
-def gradients(model):
-    """Copy each parameter's whole gradient, with zeros where it has none."""
-    found = {}
-    for name, p in model.named_parameters():
-        grad = torch.zeros_like(p) if p.grad is None else p.grad
-        found[name] = (grad.full_tensor() if hasattr(grad, "full_tensor") else grad).clone()
-    return found
+from tests.support import gradients
 
 
 def rows_of(batches):

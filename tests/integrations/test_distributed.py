@@ -1,17 +1,18 @@
 """Both trainers on two gloo processes on loopback, against plain autograd in one process."""
 
-import functools
 import os
+import tempfile
 
+import pytest
 import torch
 from torch import distributed as dist
 
 import gradwire as gw
 from tests.integrations import reference as r
 from tests.integrations import support as s
-from tests.ranks import on_two_ranks
+from tests.integrations.reference import LABELS
 
-LABELS = {"forget": "is_forget", "retain": "is_retain"}
+pytestmark = pytest.mark.two_ranks
 
 
 def dealt():
@@ -27,7 +28,7 @@ def with_the_trainer(folder, streaming):
     from transformers import Trainer
 
     from gradwire.integrations.transformers import route_trainer, watch_trainer
-    from tests.integrations.test_trainer_routing import Stream
+    from tests.integrations.trainer_setup import Stream
 
     model, (data, _, batches) = r.gpt2(), dealt()
     expected = r.isolated(model, batches, data)
@@ -52,7 +53,7 @@ def with_lightning(folder, sharded):
     from torch.distributed.fsdp import fully_shard
 
     from gradwire.integrations.lightning import RouteCallback, WatchCallback
-    from tests.integrations.test_lightning import Language, isolate, loader
+    from tests.integrations.lightning_setup import Language, isolate, loader
 
     class Task(Language):
         def configure_model(self):
@@ -77,15 +78,21 @@ def with_lightning(folder, sharded):
     r.assert_close(task.steps[0], expected)
 
 
-def every_case(folder):
+@pytest.mark.parametrize(
+    ("case", "variant"),
+    [
+        pytest.param(with_the_trainer, False, id="Trainer"),
+        pytest.param(with_the_trainer, True, id="Trainer, streaming"),
+        pytest.param(with_lightning, False, id="Lightning, DDP"),
+        pytest.param(with_lightning, True, id="Lightning, FSDP2"),
+    ],
+)
+def test_isolate_equals_plain_autograd(case, variant):
     # The trainers read what `torchrun` would set. They find the process group ready.
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    for case in (with_the_trainer, with_lightning):
-        for variant in (False, True):
-            case(folder, variant)
-
-
-def test_two_ranks(tmp_path):
-    on_two_ranks(functools.partial(every_case, tmp_path))
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folders := [own])  # both ranks use rank 0's
+        case(folders[0], variant)
+        dist.barrier()

@@ -15,6 +15,7 @@ from gradwire.integrations.lightning import HoldCallback
 from gradwire.integrations.transformers import checkpoint_hold, route_trainer, watch_trainer
 from tests.integrations import reference as r
 from tests.integrations import support as s
+from tests.support import gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 BOTH = pytest.mark.parametrize("run", [s.trainer_gradients, s.lightning_gradients])
@@ -46,7 +47,7 @@ def test_a_rule_a_capture_and_a_hold_together(run, checkpointing, tmp_path):
     for batch in batches():
         (loss(reference, batch) / 2).backward()
     masks, start = r.unit_masks(model), copy.deepcopy(model.state_dict())
-    expected = {name: grad * ~masks[name] for name, grad in s.gradients(reference).items()}
+    expected = {name: grad * ~masks[name] for name, grad in gradients(reference).items()}
     if checkpointing:
         model.gradient_checkpointing_enable()
     with (
@@ -66,10 +67,10 @@ def test_routing_by_a_key_of_the_batch(run, tmp_path):
     model, reference = r.gpt2(), r.gpt2()
     data = [batch | {"first": torch.arange(4) < 2} for batch in batches()]
     mean_loss(reference).backward()
-    expected = s.gradients(reference)
+    expected = gradients(reference)
     reference.zero_grad()
     sum(loss(reference, {"input_ids": b["input_ids"][:2]}) / 4 for b in data).backward()
-    expected |= {name: grad for name, grad in s.gradients(reference).items() if MLP in name}
+    expected |= {name: grad for name, grad in gradients(reference).items() if MLP in name}
     routing = gw.route(model, {"mlp": MLP}), {"weights": {"mlp": "first"}}
     r.assert_close(run(model, loss, data, tmp_path, routing), expected)
 

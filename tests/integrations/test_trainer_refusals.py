@@ -7,8 +7,9 @@ from transformers import Trainer
 import gradwire as gw
 from gradwire.integrations.transformers import route_trainer
 from tests.integrations import reference as r
+from tests.integrations.reference import LABELS
 from tests.integrations.support import arguments
-from tests.integrations.test_trainer_routing import LABELS, trainer_for
+from tests.integrations.trainer_setup import trainer_for
 
 
 @pytest.mark.parametrize(

@@ -12,29 +12,17 @@ from transformers import Trainer
 import gradwire as gw
 from gradwire.integrations.transformers import route_trainer
 from tests.integrations import reference as r
-from tests.integrations.support import arguments, first_gradients, gradients
+from tests.integrations.reference import LABELS
+from tests.integrations.support import first_gradients
+from tests.integrations.trainer_setup import Stream, trainer_for
 from tests.routing.reference import compiled_routing
+from tests.support import gradients
 
 LAYER = "transformer.h.0.mlp.c_fc"
-LABELS = {"forget": "is_forget", "retain": "is_retain"}
-
-
-def trainer_for(model, data, folder, collate=None, kind=Trainer, **options):
-    options = {"max_steps": 1, "per_device_train_batch_size": 4} | options
-    collate = collate or r.collator()
-    return kind(model, arguments(folder, **options), collate, data, eval_dataset=data)
 
 
 def isolate(trainer, **options):
     return route_trainer(trainer, gw.isolate(trainer.model, r.UNITS, **options), **LABELS)
-
-
-class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, data):
-        self.data = data
-
-    def __iter__(self):
-        return iter(self.data)
 
 
 def arrow(data):
@@ -58,8 +46,10 @@ def test_isolate_with_dropped_columns_and_padding(container, side, tmp_path):
         {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}},
         {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
         {"bf16": True},
-        {"dataloader_num_workers": 1},
-        pytest.param({"torch_compile_backend": "aot_eager"}, marks=compiled_routing),
+        pytest.param({"dataloader_num_workers": 1}, marks=pytest.mark.slow),
+        pytest.param(
+            {"torch_compile_backend": "aot_eager"}, marks=[compiled_routing, pytest.mark.slow]
+        ),
     ],
     ids=["accumulation", "checkpointing", "reentrant", "bf16", "workers", "compile"],
 )
@@ -194,6 +184,7 @@ def test_evaluation_runs_the_whole_model(dropping, tmp_path):
     torch.testing.assert_close(torch.tensor(trainer.predict(data).predictions), expected.logits)
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_and_the_saved_model_needs_no_gradwire(tmp_path):
     models = []
     for resume in (None, str(tmp_path / "checkpoint-1")):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from tests.support import gradients
 
 COMPILES = torch.__version__ >= "2.13"
 compiled_routing = pytest.mark.skipif(not COMPILES, reason="compiled routing needs torch 2.13")
@@ -35,13 +36,6 @@ def regions_of(model, masks):
     return {
         name: [gw.entries(parameters[key], mask) for key, mask in own.items()]
         for name, own in masks.items()
-    }
-
-
-def gradients(model):
-    return {
-        key: torch.zeros_like(p) if p.grad is None else p.grad.to_dense().clone()
-        for key, p in model.named_parameters()
     }
 
 

@@ -169,6 +169,7 @@ def _compare(rng, moves_only):
         torch.testing.assert_close(gradients(model), expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 @settings(max_examples=3 * settings().max_examples)
 @given(st.randoms(use_true_random=True))

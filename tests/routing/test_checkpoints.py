@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
+from tests.routing.custom_models import BODIES, Custom, N
 from tests.routing.reference import (
     assert_same,
     check,
@@ -20,15 +21,17 @@ from tests.routing.reference import (
     score,
     some_weights,
 )
-from tests.routing.test_ops import BODIES, Custom, N
 from tests.routing.zoo import ZOO
+from tests.support import slow_except
 
 flavours = pytest.mark.parametrize("reentrant", [False, True])
 
 
 @flavours
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize("name", ["GPT-2", "Llama", "T5", "BERT", "Mixtral, expert loop"])
+@pytest.mark.parametrize(
+    "name", slow_except(["GPT-2", "Llama", "T5", "BERT", "Mixtral, expert loop"], "Llama")
+)
 def test_the_switch_of_transformers(name, reentrant):
     model, losses, options = ZOO[f"transformers {name}"]()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -97,7 +100,12 @@ def test_weights_as_a_checkpoints_arguments_and_results(reentrant):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["transformers Llama", "timm ViT", "nn.Transformer, time-major"])
+@pytest.mark.parametrize(
+    "name",
+    slow_except(
+        ["transformers Llama", "timm ViT", "nn.Transformer, time-major"], "transformers Llama"
+    ),
+)
 def test_autocast(name, dtype):
     model, losses, options = ZOO[name]()
     masks, weights = random_masks(model.eval(), ["a", "b"], "units"), some_weights(N, True)

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
+from tests.routing.custom_models import BODIES, Custom, N
 from tests.routing.reference import (
     assert_same,
     check,
@@ -19,10 +20,9 @@ from tests.routing.reference import (
     score,
     some_weights,
 )
-from tests.routing.test_ops import BODIES, Custom, N
 from tests.routing.zoo import ZOO, hf
 
-pytestmark = [pytest.mark.usefixtures("float64"), compiled_routing]
+pytestmark = [pytest.mark.usefixtures("float64"), compiled_routing, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,11 @@ from torch.profiler import profile
 
 import gradwire as gw
 from gradwire.core.shards import gathered
-from tests.ranks import on_two_ranks
 from tests.routing.reference import assert_same, mlp, plain_gradients, score, with_silence
 from tests.routing.zoo import hf
+from tests.support import gradients
+
+pytestmark = [pytest.mark.two_ranks, pytest.mark.usefixtures("float64")]
 
 
 def sharded(model, units):
@@ -24,7 +26,12 @@ def sharded(model, units):
     return model
 
 
-def idle_regions_and_summaries(wrap):
+def fsdp(model):
+    return sharded(model, [model[0]])
+
+
+@pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, fsdp])
+def test_idle_regions_and_summaries(wrap):
     torch.manual_seed(0)
     model, x, rank = mlp(), torch.randn(2, 3, 4), dist.get_rank()
     expected = plain_gradients(model, lambda m: score(m(x[1])), 0.5)
@@ -47,7 +54,7 @@ def idle_regions_and_summaries(wrap):
     router.verify(lambda: score(wrapped(x[rank])), {"units": [1, 0, -2], "rest": rank})
 
 
-def gpt2_with_tied_weights_and_checkpoints():
+def test_gpt2_with_tied_weights_and_checkpoints():
     torch.manual_seed(0)
     model, ids, rank = hf("gpt2").eval(), torch.randint(3, 40, (4, 4)), dist.get_rank()
     forget, retain = torch.tensor([[1, 0, 0, 0], [0, 0, 1, 1]]).bool()
@@ -66,10 +73,10 @@ def gpt2_with_tied_weights_and_checkpoints():
         with split.batch(forget=forget.chunk(2)[rank], retain=retain.chunk(2)[rank]):
             loss = score(twin(ids.chunk(2)[rank], use_cache=False).logits).sum()
         loss.backward()
-        assert_same({key: gathered(p.grad) for key, p in twin.named_parameters()}, expected)
+        assert_same(gradients(twin, missing_as_zero=False), expected)
 
 
-def no_extra_communication():
+def test_no_extra_communication():
     model, x = nn.parallel.DistributedDataParallel(mlp()), torch.randn(4, 4)
     router = gw.route(model, {"all": gw.REST})
 
@@ -82,7 +89,7 @@ def no_extra_communication():
     assert collectives(router.batch({"all": [1, 0, 0, 2]})) == counts[-1] == ["c10d::allreduce_"]
 
 
-def tensor_parallelism_is_refused():
+def test_tensor_parallelism_is_refused():
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
@@ -92,7 +99,7 @@ def tensor_parallelism_is_refused():
             model(torch.ones(2, 4))
 
 
-def the_older_fsdp_is_refused():
+def test_the_older_fsdp_is_refused():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     for original in (False, True):
@@ -101,18 +108,3 @@ def the_older_fsdp_is_refused():
         )
         with pytest.raises(gw.RoutingError, match="fully_shard"):
             gw.route(model, {"all": gw.REST})
-
-
-def everything():
-    torch.set_default_dtype(torch.float64)
-    idle_regions_and_summaries(nn.parallel.DistributedDataParallel)
-    idle_regions_and_summaries(lambda model: sharded(model, [model[0]]))
-    gpt2_with_tied_weights_and_checkpoints()
-    no_extra_communication()
-    tensor_parallelism_is_refused()
-    the_older_fsdp_is_refused()
-    return dist.get_rank()
-
-
-def test_two_ranks():
-    assert on_two_ranks(everything) == [0, 1]

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradwire as gw
+from tests.routing.custom_models import BODIES, LAYERS, Custom, N
 from tests.routing.reference import (
     assert_same,
     gradients,
@@ -26,7 +27,6 @@ from tests.routing.reference import (
     score,
     some_weights,
 )
-from tests.routing.test_ops import BODIES, LAYERS, Custom, N
 from tests.routing.zoo import ZOO
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradwire as gw
+from tests.routing.custom_models import Custom, N
 from tests.routing.reference import assert_same, check, gradients, mlp, plain_gradients, score
-from tests.routing.test_ops import Custom, N
 
 pytestmark = pytest.mark.usefixtures("float64")
 W = torch.tensor([1.0, 0.0, 0.5, -2.0])

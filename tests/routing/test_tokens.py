@@ -11,6 +11,7 @@ import gradwire as gw
 from tests.routing.architectures_page import refusing_tokens
 from tests.routing.reference import assert_same, gradients, score
 from tests.routing.zoo import GROUPED, MOE, T5, ZOO, B, hf
+from tests.support import slow_except
 
 pytestmark = pytest.mark.usefixtures("float64")
 TOKENWISE = (nn.Linear, Conv1D, nn.Embedding, nn.LayerNorm)
@@ -71,7 +72,9 @@ def test_further_inputs_that_line_up_with_the_first():
     assert_same(gradients(model), expected)
 
 
-@pytest.mark.parametrize("name", ["OPT", "RoBERTa", "Qwen2-MoE", "Falcon", "DeBERTa-v2"])
+@pytest.mark.parametrize(
+    "name", slow_except(["OPT", "RoBERTa", "Qwen2-MoE", "Falcon", "DeBERTa-v2"], "OPT")
+)
 def test_every_parameter_takes_token_weights(name):
     assert refusing_tokens(f"transformers {name}") == []
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import gradwire as gw
 from gradwire.selection import resolve
+from tests.selection.blocks import Custom, check, custom, fused, hf, silenced
 from tests.selection.support import masks, randomize
-from tests.selection.test_blocks import Custom, check, custom, fused, hf, silenced
 
 
 def test_a_fused_attention_is_not_known_by_its_names():

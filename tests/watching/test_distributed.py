@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
-from tests.ranks import on_two_ranks
 from tests.watching.reference import Net, assert_figures, plain_gradients, squared
 
 
@@ -88,22 +87,19 @@ def check(rank, wrap, *, watch_first=False, reentrant=None, hold=False, compiled
         assert watcher.report().layers["3"].update_ratio == pytest.approx(ratio, rel=1e-4)
 
 
-def worker():
-    for wrap in (nn.parallel.DistributedDataParallel, shard):
-        for options in (
-            {},
-            {"watch_first": True},
-            {"reentrant": False},
-            {"reentrant": True},
-            {"hold": True},
-            {"compiled": True},
-        ):
-            try:
-                check(dist.get_rank(), wrap, **options)
-            except Exception as error:
-                error.add_note(f"Under {wrap.__name__} with {options}")
-                raise
-
-
-def test_ddp_and_fsdp_give_the_ranks_own_figures_without_communication():
-    on_two_ranks(worker)
+@pytest.mark.two_ranks
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"watch_first": True},
+        {"reentrant": False},
+        {"reentrant": True},
+        {"hold": True},
+        {"compiled": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, shard])
+def test_the_figures_are_the_ranks_own_without_communication(wrap, options):
+    check(dist.get_rank(), wrap, **options)

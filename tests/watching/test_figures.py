@@ -13,6 +13,7 @@ from torch import nn
 
 import gradwire as gw
 from gradwire.watching import measure
+from tests.support import slow_except
 from tests.watching.reference import (
     Net,
     assert_figures,
@@ -66,7 +67,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_except(CASES, "mlp", "gpt2", "lstm", "repeated"))
 def test_figures_equal_plain_autograds_and_no_gradient_changes(case):
     model, loss = CASES[case]()
     expected, twin = plain_gradients(model, loss), copy.deepcopy(model)
@@ -305,8 +306,8 @@ def test_nothing_is_read_from_the_device_before_a_report():
         model, x = mlp(activation=nn.ReLU), torch.randn(4, 32)
     watcher = gw.watch(model)
     train(model, squared(x), steps=3)
-    assert watcher.ledger.table.is_meta
-    assert [entry.series.is_meta for entry in watcher.ledger.history] == [True] * 3
+    assert watcher._ledger.table.is_meta
+    assert [entry.series.is_meta for entry in watcher._ledger.history] == [True] * 3
 
 
 def live_objects_and_bytes():
@@ -315,6 +316,7 @@ def live_objects_and_bytes():
     return len(objects), sum(o.nbytes for o in objects if type(o) is torch.Tensor)
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_however_long_the_run():
     model, loss = nn.Sequential(nn.Linear(4, 4)), squared(torch.randn(2, 4))
     watcher = gw.watch(model)

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradwire as gw
+from tests.support import slow_except
 from tests.watching.reference import (
     Apply,
     Net,
@@ -68,7 +69,7 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("case", HEALTHY)
+@pytest.mark.parametrize("case", slow_except(HEALTHY, "gpt2", "relu mlp"))
 def test_a_healthy_run_has_no_findings_at_any_step(case):
     model, loss = HEALTHY[case]()
     optimizer, watcher = torch.optim.AdamW(model.parameters(), 1e-3), gw.watch(model)

@@ -98,7 +98,9 @@ def test_routing_changes_the_parameters_figures_alone():
     assert report.findings == []
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=compiled_routing)])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=[compiled_routing, pytest.mark.slow])]
+)
 def test_a_silenced_layer_is_no_finding(loss, compiled):
     torch.compiler.reset()
     model = mlp(2, activation=nn.ReLU)

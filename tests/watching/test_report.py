@@ -154,6 +154,7 @@ def opened(browser, tmp_path):
     assert trouble == []
 
 
+@pytest.mark.slow
 def test_the_page_draws_offline_and_names_stay_text(report, opened):
     page = opened(report)
     parts = (".finding", "#flow", "#heat", "table")
@@ -170,6 +171,7 @@ def test_the_page_draws_offline_and_names_stay_text(report, opened):
     page.wait_for_function("document.getElementById('heat').data[4].visible === true")
 
 
+@pytest.mark.slow
 def test_the_page_stays_readable_with_a_thousand_layers(opened):
     layers = [nn.LayerNorm(4) for _ in range(1000)]
     for layer in layers[::25]:

@@ -166,6 +166,7 @@ def test_transformers_checkpointing(reentrant):
     assert (report.steps, report.findings) == (1, [])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled_once_with_every_figure(loss, backend):
@@ -186,6 +187,7 @@ def test_compiled_once_with_every_figure(loss, backend):
     assert_same_gradients(model, twin)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 def test_attaching_and_removing_after_compilation():
     model, loss = gpt2(n_layer=1), next_token(torch.randint(64, (4, 16)))
@@ -199,6 +201,7 @@ def test_attaching_and_removing_after_compilation():
     assert (watcher.steps, watcher.report().findings) == (1, [])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 def test_blocks_compiled_one_by_one_share_a_compilation(loss):
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -214,6 +217,7 @@ def test_blocks_compiled_one_by_one_share_a_compilation(loss):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_checkpoint_inside_a_compiled_graph(loss):
     model = Net(lambda s, x: s.head(checkpoint(s.body, x, use_reentrant=False)), body=mlp(1))
@@ -224,6 +228,7 @@ def test_a_checkpoint_inside_a_compiled_graph(loss):
     assert_figures(report_of(compiled, loss), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("function", [torch.log, lambda x: (x * 0).sqrt() + x])
 def test_nan_inside_a_compiled_graph(loss, function):

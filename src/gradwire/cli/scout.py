@@ -116,7 +116,7 @@ class Scout:
             return
         overlay(unwrap(root), "_gradwire_watcher", watcher)
         self.watchers.add(watcher)
-        self.ledgers.append(watcher.ledger)
+        self.ledgers.append(watcher._ledger)
 
 
 def _modules() -> list[nn.Module]:

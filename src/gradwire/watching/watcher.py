@@ -29,8 +29,8 @@ class Watcher(Handle):
             raise GradwireError(f"every={every!r} is not a count of steps. Pass 1 or more.")
         model = unwrap(model)
         watched = members(model, where)
-        self.ledger = Ledger(type(model).__name__, [member.layer for member in watched], every)
-        self._recorder = recorder = Recorder(model, watched, self.ledger)
+        self._ledger = Ledger(type(model).__name__, [member.layer for member in watched], every)
+        self._recorder = recorder = Recorder(model, watched, self._ledger)
         self.scaler = scaler
         try:
             self._undo.callback(setattr, recorder, "active", False)
@@ -42,7 +42,7 @@ class Watcher(Handle):
             self._undo.callback(recorder.taps.remove)
             recorder.taps.refresh()
             if updates:
-                recorder.updates = Updates(watched, self.ledger)
+                recorder.updates = Updates(watched, self._ledger)
                 self._undo.callback(recorder.updates.remove)
         except BaseException:
             self.remove()
@@ -66,11 +66,11 @@ class Watcher(Handle):
     @property
     def steps(self) -> int:
         """The number of backward passes so far, watched or not."""
-        return self.ledger.steps
+        return self._ledger.steps
 
     def report(self) -> Report:
         """Return the figures and findings so far. This is what waits for the device."""
-        return summarize(self.ledger)
+        return summarize(self._ledger)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that keeps its watcher in an attribute must still copy to a plain model.
@@ -78,7 +78,7 @@ class Watcher(Handle):
 
     def __repr__(self) -> str:
         state = "active" if self.active else "removed"
-        return f"<Watcher: {len(self.ledger.layers)} layers, {self.steps} steps, {state}>"
+        return f"<Watcher: {len(self._ledger.layers)} layers, {self.steps} steps, {state}>"
 
 
 def _removed() -> Watcher:
