@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.selection import resolve
+from gradwire.selection import Inventory, resolve
 from tests.selection.support import assert_masks, masks
 
 
@@ -149,3 +151,39 @@ def test_regions_survive_pickling(model):
     assert pickle.loads(pickle.dumps(gw.REST)) is copy.deepcopy(gw.REST) is gw.REST
     region = gw.complement(gw.hidden_units("", [0]))
     assert forms(model, pickle.loads(pickle.dumps(region))) == forms(model, region)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: "3",
+        lambda model: "3.0.weight",
+        lambda model: "3.*",
+        lambda model: ["4", "2.**.bias"],
+        lambda model: model[3],
+        lambda model: model[3][0].weight,
+        lambda model: gw.out_features("3.0", 1),
+        lambda model: gw.entries("3.0", torch.eye(2)),
+    ],
+)
+def test_resolving_a_region_runs_as_many_lines_in_a_large_model_as_in_a_small_one(make):
+    def lines_run(blocks):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2)) for _ in range(blocks)))
+        inventory, region, events = Inventory(model), make(model), []
+        inventory.resolve(region)  # the first use builds the indices
+
+        def trace(frame, event, arg):
+            events.append(event)
+            return trace
+
+        before = sys.gettrace()
+        gc.disable()  # finalizers would run lines of their own
+        sys.settrace(trace)
+        try:
+            inventory.resolve(region)
+        finally:
+            sys.settrace(before)
+            gc.enable()
+        return len(events)
+
+    assert lines_run(100) == lines_run(5)

@@ -1,15 +1,16 @@
-"""Saying where: from a `where` to modules, and from a region to parameter entries."""
+"""Resolve a `where` argument to modules, and a region to parameter entries."""
 
 from gradwire.selection.blocks import heads, hidden_units
 from gradwire.selection.features import in_features, out_features
+from gradwire.selection.known_layouts import register_layout
 from gradwire.selection.layouts import AttentionLayout, MLPLayout
-from gradwire.selection.regions import REST, Region, complement, entries, resolve
-from gradwire.selection.table import register_layout
+from gradwire.selection.regions import REST, Inventory, Region, complement, entries, resolve
 from gradwire.selection.where import Where, select
 
 __all__ = [
     "REST",
     "AttentionLayout",
+    "Inventory",
     "MLPLayout",
     "Region",
     "Where",

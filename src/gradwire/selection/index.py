@@ -39,7 +39,7 @@ def copy_mask(value: object, owner: str) -> Tensor:
 
 
 class Chosen:
-    """An index that does not yet know the length of its axis."""
+    """A copy of the user's index. Its range is checked later, once the axis is known."""
 
     def __init__(self, index: Index) -> None:
         self._index: slice | Tensor
@@ -61,7 +61,7 @@ class Chosen:
         self._index = values if values.dtype == torch.bool else values.long().reshape(-1)
 
     def flags(self, length: int, what: str) -> Tensor:
-        """Return one bool for each of `length` things, which messages call `what`."""
+        """Return the index as a bool vector of `length`. Errors call the things indexed `what`."""
         index = self._index
         flags = torch.zeros(length, dtype=torch.bool, device="cpu")
         if isinstance(index, slice):

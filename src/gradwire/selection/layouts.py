@@ -37,7 +37,7 @@ class MLPLayout:
         return width
 
     def spread(self, path: str, flags: Tensor, size: int, width: int) -> Tensor | None:
-        """Flag the `width` outputs of `path` that belong to flagged units, if that width fits."""
+        """Turn a flag for each unit into one for each output of `path`, if its `width` fits."""
         if width != self.fused * len(flags):
             return None
         return flags.repeat_interleave(self.fused) if self.interleaved else flags.repeat(self.fused)
@@ -80,7 +80,7 @@ class AttentionLayout:
         return self.heads if self.heads > 0 and width % self.heads == 0 else None
 
     def spread(self, path: str, flags: Tensor, size: int, width: int) -> Tensor | None:
-        """Flag the `width` outputs of `path` that belong to flagged heads, if that width fits."""
+        """Turn a flag for each head into one for each output of `path`, if its `width` fits."""
         parts = self.into[path]
         queries = parts.count("q")
         others = len(parts) - queries

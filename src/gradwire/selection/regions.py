@@ -1,4 +1,8 @@
-"""From a region to the entries of each parameter."""
+"""Resolve a region to the entries that it holds of each parameter.
+
+Users may pickle regions, so their classes, here and in `blocks`, `features` and `index`, keep their
+modules, names and attributes.
+"""
 
 import abc
 import functools
@@ -10,38 +14,34 @@ from torch import Tensor, nn
 
 from gradwire.core.cover import Cover
 from gradwire.core.errors import SelectionError
-from gradwire.core.names import describe, named_modules
+from gradwire.core.names import describe
 from gradwire.core.slots import Slot, slots
 from gradwire.selection.index import copy_mask
-from gradwire.selection.where import Where, among, glob, items, nearest
+from gradwire.selection.where import ModuleIndex, NameIndex, Where, items, nearest
 
 Pieces: TypeAlias = Iterator[tuple[Slot, Cover]]
+"""Parameters, each with some of its entries."""
 
 
-class Inventory:
-    """One model's modules and parameters, listed once for all the parts of a region."""
+class Inventory(ModuleIndex):
+    """One model's modules and parameters, listed once for any number of regions.
+
+    It does not notice later changes to the model, so make it where it is used.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules = dict(named_modules(model))
+        super().__init__(model)
         self.slots = slots(model)
         self.by_name = {name: slot for slot in self.slots for name in slot.names}
         self.by_place = {place: slot for slot in self.slots for place in slot.places}
+        self._parameter_names = NameIndex(self.by_name)
 
     @functools.cached_property
     def _by_identity(self) -> dict[int, Slot]:
         return {id(slot.get()): slot for slot in self.slots}
 
-    @functools.cached_property
-    def _inside(self) -> dict[str, dict[Slot, None]]:
-        inside: dict[str, dict[Slot, None]] = {}
-        for name, slot in self.by_name.items():
-            while name:
-                name = name.rpartition(".")[0]
-                inside.setdefault(name, {})[slot] = None
-        return inside
-
     def groups(self, item: object) -> list[list[Slot]]:
-        """Return the parameters of each module, and each lone parameter, that `item` names."""
+        """Return the parameters that `item` names: a list for each module or single parameter."""
         if isinstance(item, Tensor):
             if id(item) not in self._by_identity:
                 raise SelectionError(
@@ -53,14 +53,15 @@ class Inventory:
         if isinstance(item, str):
             if item in self.by_name:
                 return [[self.by_name[item]]]
-            lone = [[self.by_name[name]] for name in glob(item, self.by_name)]
-            names = glob(item, self.modules)
+            lone = [[self.by_name[name]] for name in self._parameter_names.glob(item)]
+            names = self.module_names.glob(item)
             if not lone and not names:
                 hint = nearest(item, [*self.modules, *self.by_name])
                 raise SelectionError(f"No module or parameter matches {item!r}.{hint}")
         else:
-            lone, names = [], list(among(self.modules, item))
-        found = lone + [list(self._inside[name]) for name in names if name in self._inside]
+            lone, names = [], list(self.select(item))
+        inside = filter(None, map(self._parameter_names.inside, names))
+        found = lone + [[self.by_name[name] for name in group] for group in inside]
         if not found:
             raise SelectionError(
                 f"{describe(names[0], self.modules[names[0]])} has no parameters, so it is not "
@@ -69,25 +70,39 @@ class Inventory:
         return found
 
     def resolve(self, region: "Region") -> dict[Slot, Cover]:
-        """Do what `resolve` does, without listing the model again."""
-        return _resolve(self, region)
+        """Return the entries of each parameter that has some, in model order and smallest form.
+
+        The cost follows the size of the region, unless it is given by a class, a predicate or a
+        glob that starts with a wildcard: those are tried on every module.
+        """
+        found: dict[Slot, Cover] = {}
+        for item in items(_snapshot(region)):
+            if isinstance(item, RegionSpec):
+                pieces = item.pieces(self)
+            else:
+                pieces = ((s, Cover(shape_of(s))) for group in self.groups(item) for s in group)
+            for slot, cover in pieces:
+                found[slot] = found[slot] | cover if slot in found else cover
+        in_order = sorted(found, key=lambda slot: self._parameter_names.position[slot.name])
+        smallest = ((slot, found[slot].smallest()) for slot in in_order)
+        return {slot: cover for slot, cover in smallest if cover is not None}
 
 
-class Part(abc.ABC):
-    """A region that is not simply whole parameters. It means the same for any model."""
+class RegionSpec(abc.ABC):
+    """A description of some entries, such as `gw.heads` returns. It is tied to no model."""
 
     @abc.abstractmethod
     def pieces(self, inventory: Inventory) -> Pieces:
         """Yield the region's entries. A slot may come more than once."""
 
 
-Region: TypeAlias = Where | Tensor | Part | Iterable["Region"]
-"""A set of parameter entries: a `where`, a parameter or its name, a `Part`, or a list of these."""
+Region: TypeAlias = Where | Tensor | RegionSpec | Iterable["Region"]
+"""Parameter entries: a `where`, a parameter or its name, a `RegionSpec`, or a list of these."""
 
 
 def resolve(model: nn.Module, region: Region) -> dict[Slot, Cover]:
-    """Return the entries of each parameter that has some, in model order and smallest form."""
-    return _resolve(Inventory(model), region)
+    """Resolve one region. For several, make one `Inventory` and call its `resolve`."""
+    return Inventory(model).resolve(region)
 
 
 def shape_of(slot: Slot) -> tuple[int, ...]:
@@ -99,27 +114,14 @@ def shape_of(slot: Slot) -> tuple[int, ...]:
     return tuple(parameter.shape)
 
 
-def _settled(region: object) -> Any:
-    """Copy lists and drain iterators, such as `layer.parameters()`."""
+def _snapshot(region: object) -> Any:
+    """Copy lists, which may change, and iterators such as `layer.parameters()`, which run out."""
     if isinstance(region, list | tuple | set | frozenset | Iterator):
-        return [_settled(item) for item in region]
+        return [_snapshot(item) for item in region]
     return region
 
 
-def _resolve(inventory: Inventory, region: object) -> dict[Slot, Cover]:
-    found: dict[Slot, Cover] = {}
-    for item in items(_settled(region)):
-        if isinstance(item, Part):
-            pieces = item.pieces(inventory)
-        else:
-            pieces = ((s, Cover(shape_of(s))) for group in inventory.groups(item) for s in group)
-        for slot, cover in pieces:
-            found[slot] = found[slot] | cover if slot in found else cover
-    smallest = ((slot, found[slot].smallest()) for slot in inventory.slots if slot in found)
-    return {slot: cover for slot, cover in smallest if cover is not None}
-
-
-class _Rest(Part):
+class _Rest(RegionSpec):
     def pieces(self, inventory: Inventory) -> Pieces:
         raise SelectionError(
             "gw.REST stands only by itself, as one of the regions of gw.route. "
@@ -133,16 +135,16 @@ class _Rest(Part):
         return "REST"
 
 
-REST: Final[Part] = _Rest()
+REST: Final[RegionSpec] = _Rest()
 """In `route`, every entry that no other region holds."""
 
 
-class _Complement(Part):
+class _Complement(RegionSpec):
     def __init__(self, region: Region) -> None:
-        self.region = _settled(region)
+        self.region = _snapshot(region)
 
     def pieces(self, inventory: Inventory) -> Pieces:
-        taken = _resolve(inventory, self.region)
+        taken = inventory.resolve(self.region)
         for slot in inventory.slots:
             yield slot, ~taken[slot] if slot in taken else Cover(shape_of(slot))
 
@@ -150,21 +152,21 @@ class _Complement(Part):
         return f"complement({self.region!r})"
 
 
-def complement(region: Region) -> Part:
+def complement(region: Region) -> RegionSpec:
     """Return the region of every entry of the model that is not in `region`."""
     return _Complement(region)
 
 
-class _Entries(Part):
+class _Entries(RegionSpec):
     def __init__(self, where: object, mask: object) -> None:
-        self.where = _settled(where)
+        self.where = _snapshot(where)
         self.mask = mask if callable(mask) else copy_mask(mask, "gw.entries")
 
     def pieces(self, inventory: Inventory) -> Pieces:
         chosen: dict[Slot, None] = {}
         for item in items(self.where):
             for group in inventory.groups(item):
-                chosen.update(dict.fromkeys(self._meant(group)))
+                chosen.update(dict.fromkeys(self._fitting(group)))
         for slot in chosen:
             shape, mask = shape_of(slot), self.mask
             if not isinstance(mask, Tensor):
@@ -177,7 +179,7 @@ class _Entries(Part):
                 )
             yield slot, Cover(shape, None, mask)
 
-    def _meant(self, group: list[Slot]) -> list[Slot]:
+    def _fitting(self, group: list[Slot]) -> list[Slot]:
         """Leave out a layer's bias when the mask has the rank of its weight."""
         if not isinstance(self.mask, Tensor):
             return group
@@ -188,7 +190,7 @@ class _Entries(Part):
         return f"entries({where}, ...)"
 
 
-def entries(where: Where | Tensor, mask: Tensor | Callable[[Tensor], Tensor] | Any) -> Part:
+def entries(where: Where | Tensor, mask: Tensor | Callable[[Tensor], Tensor] | Any) -> RegionSpec:
     """Return the region of the entries where a mask is true.
 
     Args:

@@ -1,4 +1,4 @@
-"""The table of known blocks."""
+"""The layouts that are known by a block's class or its layers' names, or that users register."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
@@ -8,12 +8,12 @@ from torch import nn
 from gradwire.core.errors import SelectionError
 from gradwire.core.handles import Handle
 from gradwire.core.names import named_modules
-from gradwire.selection.dataflow import contradicts
-from gradwire.selection.features import is_projection, kinds
+from gradwire.selection.features import class_names, is_projection
 from gradwire.selection.layouts import AttentionLayout, MLPLayout
+from gradwire.selection.traced_layouts import contradicts
 
 Layout: TypeAlias = MLPLayout | AttentionLayout
-Entry: TypeAlias = Layout | Callable[[Any], Layout | None]
+LayoutSource: TypeAlias = Layout | Callable[[Any], Layout | None]
 L = TypeVar("L", MLPLayout, AttentionLayout)
 
 
@@ -44,8 +44,8 @@ _TIMM_HOMES = (
 )
 _EXPERTS = MLPLayout("gate_up_proj", "down_proj", fused=2)
 
-# Nothing but the class tells how a fused projection is laid out. Keys are `library.Class`.
-_FUSED: dict[str, Entry] = {
+# A fused projection's shape does not show its layout, so these go by `library.Class`.
+_FUSED: dict[str, LayoutSource] = {
     "torch.MultiheadAttention": _multihead,
     "transformers.GPT2Attention": _gpt2,
     "transformers.GPTNeoXAttention": lambda block: AttentionLayout(
@@ -71,7 +71,7 @@ _FUSED: dict[str, Entry] = {
     "timm.GluMlp": MLPLayout("fc1", "fc2", fused=2),
 }
 
-# Separate projections are known by their customary names, in any class. The last reads the rest.
+# Separate projections are known by their usual names, in any class. The last is the output layer.
 _MLP_NAMES = (
     ("gate_proj", "up_proj", "down_proj"),
     ("fc1", "fc2"),
@@ -97,21 +97,21 @@ _ATTENTION_NAMES = (
 )
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 
-_registered: list[tuple[type[nn.Module], Entry]] = []
+_registered: list[tuple[type[nn.Module], LayoutSource]] = []
 
 
-class _Registration(Handle):
-    def __init__(self, row: tuple[type[nn.Module], Entry]) -> None:
+class _LayoutRegistration(Handle):
+    def __init__(self, row: tuple[type[nn.Module], LayoutSource]) -> None:
         super().__init__()
         _registered.append(row)
         self._undo.callback(_registered.remove, row)
 
 
-def register_layout(kind: type[nn.Module], layout: Entry) -> Handle:
+def register_layout(kind: type[nn.Module], layout: LayoutSource) -> Handle:
     """Teach `hidden_units` or `heads` a class of block, and its subclasses.
 
     Args:
-        kind: The block's class. It may have one layout of each sort.
+        kind: The block's class. It may have both an MLP layout and an attention layout.
         layout: An `MLPLayout` or `AttentionLayout`, or a function from the block to one. It takes
             precedence over the built-in table and over earlier registrations.
 
@@ -125,13 +125,13 @@ def register_layout(kind: type[nn.Module], layout: Entry) -> Handle:
             f"The layout of {kind.__name__} must be a gw.MLPLayout, a gw.AttentionLayout or a "
             f"function that returns one, got {layout!r}."
         )
-    return _Registration((kind, layout))
+    return _LayoutRegistration((kind, layout))
 
 
 def lookup(block: nn.Module, sort: type[L]) -> L | None:
-    """Return the block's layout of one sort, if the table has it."""
+    """Return the block's layout of the class `sort`, if one is registered or built in."""
     rows = [entry for kind, entry in reversed(_registered) if isinstance(block, kind)]
-    rows += [_FUSED[kind] for kind in kinds(block) if kind in _FUSED]
+    rows += [_FUSED[kind] for kind in class_names(block) if kind in _FUSED]
     for row in rows:
         if isinstance(layout := row(block) if callable(row) else row, sort):
             return layout
@@ -142,8 +142,8 @@ def lookup(block: nn.Module, sort: type[L]) -> L | None:
 
 
 def _misnamed(block: nn.Module, layout: Layout) -> bool:
-    """Whether a user's own block gives the customary names another meaning."""
-    customary = kinds(block)[0].startswith(("torch.Transformer", "transformers.", "timm."))
+    """Whether a user's own block has the usual layer names, but connects them differently."""
+    customary = class_names(block)[0].startswith(("torch.Transformer", "transformers.", "timm."))
     return isinstance(layout, MLPLayout) and not customary and contradicts(block, layout)
 
 
@@ -152,14 +152,14 @@ def _by_names(block: nn.Module) -> Iterator[Layout]:
     direct = {name for name in layers if "." not in name}
 
     def fits(paths: tuple[str, ...]) -> bool:
-        # One more layer beside them, such as an `fc3`, may be part of the same computation.
+        # With a further layer, such as an `fc3`, these may not be the whole block.
         return direct <= set(paths) <= layers.keys()
 
     for paths in filter(fits, _MLP_NAMES):
         yield MLPLayout(paths[:-1], paths[-1])
     for paths in filter(fits, _ATTENTION_NAMES):
         owner = block.get_submodule(paths[0].rpartition(".")[0])
-        # A matrix of the block's own could mix the heads. One number a head (a sink) cannot.
+        # Any other parameter could mix the heads, unless it has one entry for each, as sinks do.
         if (count := _head_count(owner, layers[paths[0]])) and all(
             parameter.shape == (count,) for parameter in owner.parameters(recurse=False)
         ):

@@ -1,4 +1,4 @@
-"""Read a small MLP's layout from its `forward`, where its layers' names do not tell it."""
+"""Find an MLP's layout by tracing its `forward` with `torch.fx`, when names do not show it."""
 
 import copy
 
@@ -9,7 +9,7 @@ from gradwire.core.private.modules import own_children
 from gradwire.selection.features import is_norm, is_projection
 from gradwire.selection.layouts import MLPLayout
 
-# Ops after which each unit is where it was, by lower-case name without underscores.
+# Ops that keep each unit at its index, by lower-case name without underscores.
 _UNITWISE = frozenset(
     """abs add alphadropout celu clamp clip clone contiguous div dropout dropout1d dropout2d
     dropout3d elu erf exp float gelu hardshrink hardsigmoid hardswish hardtanh iadd identity imul
@@ -18,12 +18,12 @@ _UNITWISE = frozenset(
 )
 
 
-class _Tracer(fx.Tracer):
+class _LayerTracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_projection(m) or is_norm(m) or super().is_leaf_module(m, module_qualified_name)
 
 
-def _skeleton(module: nn.Module) -> nn.Module:
+def _copy_without_hooks(module: nn.Module) -> nn.Module:
     """Copy a tree of modules without its hooks, so that tracing leaves the user's as it was."""
     twin = object.__new__(type(module))
     for key, value in nn.Module.__getstate__(module).items():
@@ -31,13 +31,13 @@ def _skeleton(module: nn.Module) -> nn.Module:
             vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
     vars(twin).update({key: value for key, value in vars(nn.Module()).items() if "hook" in key})
     for key, child in own_children(module).items():
-        own_children(twin)[key] = None if child is None else _skeleton(unwrap(child))
+        own_children(twin)[key] = None if child is None else _copy_without_hooks(unwrap(child))
     return twin
 
 
 def _trace(block: nn.Module) -> fx.Graph | None:
     try:
-        return _Tracer().trace(_skeleton(block))
+        return _LayerTracer().trace(_copy_without_hooks(block))
     except Exception:  # a forward that depends on its data cannot be read this way
         return None
 
@@ -54,7 +54,7 @@ def contradicts(block: nn.Module, layout: MLPLayout) -> bool:
 
 
 def traced_layout(block: nn.Module) -> MLPLayout | None:
-    """Return the layout of a block in which exactly one layer reads others unit by unit."""
+    """Return a layout if just one layer reads other layers' outputs through elementwise ops."""
     modules = dict(named_modules(block))
     if sum(map(is_projection, modules.values())) < 2 or (graph := _trace(block)) is None:
         return None
@@ -70,7 +70,7 @@ def traced_layout(block: nn.Module) -> MLPLayout | None:
         name = op if isinstance(op, str) else op.__name__
         return node.op.startswith("call") and name.replace("_", "").lower() in _UNITWISE
 
-    # For each value: the layers whose outputs it holds in their own order, and nothing else.
+    # For each value that is an elementwise function of layers' outputs alone: those layers.
     sources: dict[fx.Node, frozenset[fx.Node]] = {}
     found = []
     for node in graph.nodes:
@@ -89,7 +89,7 @@ def traced_layout(block: nn.Module) -> MLPLayout | None:
     # A linear layer after a convolution reads the last axis, not the channels.
     if len({max(p.ndim for p in called[node].parameters()) for node in (reader, *writers)}) > 1:
         return None
-    # Units that also leave by another way are not hidden.
+    # Units that something besides the output layer reads are not hidden.
     hidden = {node for node, origin in sources.items() if origin & writers}
     if any(user not in hidden and user is not reader for node in hidden for user in node.users):
         return None
