@@ -8,8 +8,8 @@ from torch import distributed as dist
 from torch import nn
 
 import gradwire as gw
-from gradwire.core.cover import Cover
-from gradwire.core.stillness import keep_still
+from gradwire.core.entry_mask import EntryMask
+from gradwire.core.optimizer_hooks import keep_still
 from tests.holding import support as s
 from tests.ranks import on_two_ranks
 
@@ -150,7 +150,7 @@ def idle_entries_and_their_state():
     optimizer.step()
     tensors = weight, optimizer.state[weight]["exp_avg"], optimizer.state[weight]["exp_avg_sq"]
     before = list(map(whole, tensors))
-    undo = keep_still(lambda ids: [(weight, Cover((5, 4), None, mask))])
+    undo = keep_still(lambda ids: [(weight, EntryMask((5, 4), None, mask))])
     optimizer.step()
     undo()
     assert all(torch.equal(whole(t) == b, mask) for t, b in zip(tensors, before, strict=True))

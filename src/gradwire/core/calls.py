@@ -17,7 +17,8 @@ import torch
 from torch import nn
 
 from gradwire.core.errors import GradwireError
-from gradwire.core.plain import lift, overlay
+from gradwire.core.instance_attributes import set_attribute
+from gradwire.torch_compat.patching import Undo, patch_lock
 
 Proceed = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Interceptor = Callable[[Proceed, tuple[Any, ...], dict[str, Any]], Any]
@@ -28,7 +29,7 @@ _BEFORE_SCRIPT = "__prepare_scriptable__"
 
 
 class Depth(IntEnum):
-    """Where an interceptor stands around the module's `forward`, outermost first."""
+    """The order of interceptors around a module's `forward`, outermost first."""
 
     ROUTING = 0
     CAPTURE = 1
@@ -40,9 +41,15 @@ class _Chain:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.replaced = vars(module).get("forward")
         self.entries: list[tuple[int, Interceptor]] = []
         self.run: Proceed = self.call
+        self.replaced = vars(module).get("forward")
+        """Another library's `forward` on this instance, if there was one."""
+        self.patches = [
+            set_attribute(module, _CHAIN, self),
+            set_attribute(module, "forward", _forward_for(self)),
+            set_attribute(module, _BEFORE_SCRIPT, self.refuse_script),
+        ]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.replaced is not None:
@@ -74,6 +81,7 @@ def _code_for(kind: str, code: types.CodeType) -> types.CodeType:
 
 
 def _forward_for(chain: _Chain) -> types.MethodType:
+    # Not `patching.wrap`: this runs in every module call, and that would add Python frames.
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self is not chain.module:  # a copy, reached through another library's wrapper
             return type(self).forward(self, *args, **kwargs)
@@ -90,10 +98,10 @@ def _forward_for(chain: _Chain) -> types.MethodType:
     return types.MethodType(forward, chain.module)
 
 
-def intercept(module: nn.Module, interceptor: Interceptor, depth: int) -> Callable[[], None]:
+def intercept(module: nn.Module, interceptor: Interceptor, depth: int) -> Undo:
     """Run `interceptor` around each call of `module.forward`, and return what undoes that.
 
-    At one depth, a later interceptor stands inside an earlier one. A call in progress keeps the
+    At one depth, a later interceptor runs inside an earlier one. A call in progress keeps the
     interceptors that it started with.
     """
     if isinstance(module, torch.jit.ScriptModule):
@@ -101,23 +109,23 @@ def intercept(module: nn.Module, interceptor: Interceptor, depth: int) -> Callab
             f"{module.original_name} is TorchScript, whose calls gradwire cannot see. "
             "Attach to the eager model, or use torch.compile."
         )
-    chain: _Chain = vars(module).get(_CHAIN) or _Chain(module)
-    if not chain.entries:
-        overlay(module, _CHAIN, chain)
-        overlay(module, "forward", _forward_for(chain))
-        overlay(module, _BEFORE_SCRIPT, chain.refuse_script)
     entry = (depth, interceptor)
-    chain.entries = sorted([*chain.entries, entry], key=lambda e: e[0])
-    chain.link()
+    with patch_lock():
+        chain: _Chain = vars(module).get(_CHAIN) or _Chain(module)
+        chain.entries = sorted([*chain.entries, entry], key=lambda e: e[0])
+        chain.link()
 
     def undo() -> None:
-        if not any(e is entry for e in chain.entries):
-            return
-        chain.entries = [e for e in chain.entries if e is not entry]
-        chain.link()
-        if not chain.entries:
-            lift(module, "forward")
-            lift(module, _BEFORE_SCRIPT)
-            lift(module, _CHAIN)
+        with patch_lock():
+            chain.entries = [e for e in chain.entries if e is not entry]
+            chain.link()
+            while chain.patches and not chain.entries:
+                chain.patches.pop()()
 
     return undo
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether the `forward` that interceptors surround was set on the instance by someone else."""
+    chain = vars(module).get(_CHAIN)
+    return "forward" in vars(module) if chain is None else chain.replaced is not None

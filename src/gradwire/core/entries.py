@@ -1,4 +1,4 @@
-"""Zero, copy and put back the entries of a `Cover`, bit for bit, on any device or shard."""
+"""Zero, copy and put back the entries of a `EntryMask`, bit for bit, on any device or shard."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -6,18 +6,18 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from gradwire.core.cover import Cover
-from gradwire.core.private.tensors import is_transformed
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.shards import local, placement, shard_like
+from gradwire.torch_compat.tensors import is_func_wrapped
 
 # On the CPU, `where` and `masked_fill` branch on each entry, which is some six times slower on a
 # random mask than arithmetic on the entries' bits. That is as exact, NaN and signed zeros included.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_markers: WeakKeyDictionary[Cover, dict[tuple[Any, ...], Tensor]] = WeakKeyDictionary()
+_markers: WeakKeyDictionary[EntryMask, dict[tuple[Any, ...], Tensor]] = WeakKeyDictionary()
 
 
-def _marker(cover: Cover, tensor: Tensor) -> Tensor:
+def _marker(cover: EntryMask, tensor: Tensor) -> Tensor:
     """Return the cover's local indices along its axis, or its local mask, beside `tensor`."""
     known = _markers.setdefault(cover, {})
     key = (tensor.device, *placement(tensor))
@@ -35,7 +35,7 @@ def _bits(tensor: Tensor) -> Tensor | None:
     return None if kind is None else tensor.view(kind)
 
 
-def zero_(tensor: Tensor, cover: Cover) -> None:
+def zero_(tensor: Tensor, cover: EntryMask) -> None:
     """Set the entries to zero, unseen by autograd."""
     data = local(tensor)
     if data.is_meta or not data.numel():
@@ -50,7 +50,7 @@ def zero_(tensor: Tensor, cover: Cover) -> None:
         data.masked_fill_(_marker(cover, tensor), 0)
 
 
-def zeroed(grad: Tensor, cover: Cover) -> Tensor:
+def zeroed(grad: Tensor, cover: EntryMask) -> Tensor:
     """Return a new tensor with the entries at zero. It is differentiable, and may be sparse."""
     if grad.is_sparse:
         grad = grad.coalesce()
@@ -66,12 +66,12 @@ def zeroed(grad: Tensor, cover: Cover) -> Tensor:
     marker = _marker(cover, grad)
     if cover.dim is not None:
         return grad.index_fill(cover.dim, marker, 0)
-    if grad.requires_grad or is_transformed(grad) or (bits := _bits(grad)) is None:
+    if grad.requires_grad or is_func_wrapped(grad) or (bits := _bits(grad)) is None:
         return grad.masked_fill(marker, 0)
     return torch.addcmul(bits, bits, marker, value=-1).view(grad.dtype)
 
 
-def copy(tensor: Tensor, cover: Cover) -> Tensor:
+def copy(tensor: Tensor, cover: EntryMask) -> Tensor:
     """Copy this rank's entries, for `put_`. Along an axis, the copy holds those slices alone."""
     data = local(tensor)
     if cover.dim is None or not data.numel():
@@ -79,7 +79,7 @@ def copy(tensor: Tensor, cover: Cover) -> Tensor:
     return data.index_select(cover.dim, _marker(cover, tensor))
 
 
-def put_(tensor: Tensor, cover: Cover, copied: Tensor) -> None:
+def put_(tensor: Tensor, cover: EntryMask, copied: Tensor) -> None:
     """Give the entries the values that `copy` took, unseen by autograd. It uses `copied` up."""
     data = local(tensor)
     if data.is_meta or not data.numel():
@@ -94,7 +94,7 @@ def put_(tensor: Tensor, cover: Cover, copied: Tensor) -> None:
         torch.where(_marker(cover, tensor), copied, data, out=data)
 
 
-def assign_(tensor: Tensor, cover: Cover, whole: Tensor) -> None:
+def assign_(tensor: Tensor, cover: EntryMask, whole: Tensor) -> None:
     """Give the entries their values in `whole`, a plain tensor of the full shape."""
     if not tensor.is_meta and local(tensor).numel():
         part = shard_like(whole.to(tensor.dtype), tensor)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from gradwire.core.errors import SelectionError
-from gradwire.core.private.modules import own_children, wrapped_by
+from gradwire.torch_compat.modules import own_children, wrapped_by
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.names import join, named_modules
-from gradwire.core.private.modules import own_parameters
+from gradwire.torch_compat.modules import own_parameters
 
 
 @dataclass(frozen=True, repr=False)

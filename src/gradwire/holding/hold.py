@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
@@ -110,7 +110,7 @@ class Hold(Handle):
 
     def _hold(
         self,
-        covers: Mapping[Slot, Cover],
+        covers: Mapping[Slot, EntryMask],
         saved: Mapping[Slot, list[Stash]] | None = None,
         removing: bool = False,
     ) -> None:
@@ -144,7 +144,7 @@ class Hold(Handle):
             momentum.clear(released, search=not self._searched)
             self._searched = True
 
-    def _check(self, covers: Mapping[Slot, Cover], removing: bool) -> None:
+    def _check(self, covers: Mapping[Slot, EntryMask], removing: bool) -> None:
         ablating = self._claim.kind == "ablate"
         if ablating or not removing:
             for record in [*self._records(), *filter(None, map(keeper.find, covers))]:

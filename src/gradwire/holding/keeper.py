@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from gradwire.core import stillness
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError
+from gradwire.core.guarded_step import GuardedStep
 from gradwire.core.plain import lift, overlay
-from gradwire.core.private.replacement import ASSIGN, CONVERT, LOAD, is_fsdp_managed, reshard
 from gradwire.core.shards import is_sharded
 from gradwire.core.slots import Slot, parameter_at, slots
-from gradwire.core.step import Step
 from gradwire.holding import loading
 from gradwire.holding.record import Record
 from gradwire.holding.stepping import protect
+from gradwire.torch_compat.fsdp import SETATTR, is_fsdp_managed, reshard
+from gradwire.torch_compat.modules import CONVERT, LOAD
 
 _KEEPER = "_gradwire_keeper"
 
@@ -39,7 +40,7 @@ class _Keeper:
         self.records: dict[str, Record] = {}
         self.loading = False
         overlay(module, _KEEPER, self)
-        overlay(module, ASSIGN, partial(self._call, ASSIGN))
+        overlay(module, SETATTR, partial(self._call, SETATTR))
         overlay(module, CONVERT, self._convert)
         overlay(module, LOAD, self._load)
 
@@ -109,7 +110,7 @@ class _Keeper:
         """Stop following a place, and leave the module once there is none."""
         del self.records[attribute]
         if not self.records:
-            for name in (LOAD, CONVERT, ASSIGN, _KEEPER):
+            for name in (LOAD, CONVERT, SETATTR, _KEEPER):
                 lift(self.module, name)
 
 
@@ -127,7 +128,7 @@ def find(slot: Slot) -> Record | None:
     return _records.get(id(slot.get()))
 
 
-def held(model: nn.Module) -> dict[Slot, Cover]:
+def held(model: nn.Module) -> dict[Slot, EntryMask]:
     """Return the entries that any hold names, for each parameter that has some."""
     found = ((slot, find(slot)) for slot in slots(model)) if _records else ()
     return {slot: record.held for slot, record in found if record and record.held}
@@ -210,7 +211,7 @@ def _set_global_hooks(wanted: bool) -> None:
         _global_hooks.pop().close()
 
 
-def _before_step(step: Step) -> None:
+def _before_step(step: GuardedStep) -> None:
     with _lock:
         catch_up()
         protect(step, records())

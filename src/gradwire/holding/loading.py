@@ -8,7 +8,7 @@ under the ablation has zeros there, which must not replace the real values. One 
 from collections.abc import Iterable
 
 from gradwire.core import entries
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.shards import gathered
 from gradwire.holding.record import Claim, Record
 from gradwire.holding.stash import Stash, minus, union
@@ -47,7 +47,7 @@ def settle(records: Iterable[Record], ongoing: object | None = None) -> None:
             record.loaded = None
 
 
-def give_back(record: Record, released: Cover) -> None:
+def give_back(record: Record, released: EntryMask) -> None:
     """Give a checkpoint's values to entries that were zeroed only because its mask came later."""
     if record.loaded and (free := minus(released, record.zeros)):
         entries.assign_(record.tensor, free, record.loaded.over())

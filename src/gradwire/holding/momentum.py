@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire.core import entries
-from gradwire.core.cover import Cover
-from gradwire.core.step import entry_state
+from gradwire.core.entry_mask import EntryMask
+from gradwire.core.guarded_step import entry_state
 
 # Second moments stay: zero there would make Adam's next steps several times too long.
 _MOMENTA = ("momentum_buffer", "exp_avg")
@@ -23,7 +23,7 @@ def _states(parameter: Tensor) -> list[dict[str, Tensor]]:
     return [table[parameter] for table in tables if isinstance(table, dict) and parameter in table]
 
 
-def clear(released: Sequence[tuple[Tensor, Cover]], search: bool) -> None:
+def clear(released: Sequence[tuple[Tensor, EntryMask]], search: bool) -> None:
     """Zero the momentum of these entries now, so that a checkpoint of the optimizer has it too.
 
     With `search`, also find an optimizer that has not stepped since the hold began. PyTorch keeps

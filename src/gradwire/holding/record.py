@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from gradwire.core import entries
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError
-from gradwire.core.private.optimizers import uncompiled
-from gradwire.core.private.tensors import is_view, reconnect_hooks
 from gradwire.core.shards import gathered, is_sharded
 from gradwire.core.slots import parameter_at
 from gradwire.holding.stash import Stash, minus, union
 from gradwire.holding.strays import Witness
 from gradwire.holding.withheld import Withheld
+from gradwire.torch_compat.dynamo import uncompiled
+from gradwire.torch_compat.tensors import is_view, reconnect_hooks
 
 Kind: TypeAlias = Literal["freeze", "prune", "ablate"]
 
@@ -38,7 +38,7 @@ class Record:
     def __init__(self, tensor: Tensor, name: str, shape: tuple[int, ...]) -> None:
         self.tensor, self.name, self.shape = tensor, name, shape
         self.places: list[tuple[nn.Module, str]] = []
-        self.claims: dict[Claim, Cover] = {}
+        self.claims: dict[Claim, EntryMask] = {}
         self.saved: Stash | None = None
         """The values that the ablated entries will get back."""
         self.loaded: Stash | None = None
@@ -61,7 +61,7 @@ class Record:
         if any(claim.reader for claim in self.claims):
             self.masked = union(c for claim, c in self.claims.items() if not claim.reader)
 
-    def _of(self, kind: Kind) -> Cover | None:
+    def _of(self, kind: Kind) -> EntryMask | None:
         return union(cover for claim, cover in self.claims.items() if claim.kind == kind)
 
     @property
@@ -97,7 +97,7 @@ class Record:
             "other parameters. Undo that, remove the hold, reparametrize, then hold those."
         )
 
-    def set(self, claim: Claim, cover: Cover | None, given: Iterable[Stash] = ()) -> None:
+    def set(self, claim: Claim, cover: EntryMask | None, given: Iterable[Stash] = ()) -> None:
         """Change one claim and the tensor with it. `given` are values for an ablation to keep."""
         if cover is None:
             self.claims.pop(claim, None)
@@ -186,7 +186,7 @@ class Record:
             self._hook.remove()
 
 
-def _to_mask(record: Record | None, grad: Tensor | None) -> Cover | None:
+def _to_mask(record: Record | None, grad: Tensor | None) -> EntryMask | None:
     if record is None or grad is None:
         return None
     record.check()

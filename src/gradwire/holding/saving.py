@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError, suggest
 from gradwire.core.slots import Slot, slots
 from gradwire.holding.keeper import find
@@ -31,7 +31,7 @@ def dump(model: nn.Module, claim: Claim) -> dict[str, Any]:
 
 def parse(
     model: nn.Module, kind: Kind, state: object
-) -> tuple[dict[Slot, Cover], dict[Slot, list[Stash]]]:
+) -> tuple[dict[Slot, EntryMask], dict[Slot, list[Stash]]]:
     """Check a saved hold against a model, and return copies of its covers and values."""
     if not (
         isinstance(state, Mapping)
@@ -50,7 +50,7 @@ def parse(
             "Load it into a hold of its own kind."
         )
     by_name = {name: slot for slot in slots(model) for name in slot.names}
-    covers: dict[Slot, Cover] = {}
+    covers: dict[Slot, EntryMask] = {}
     values: dict[Slot, list[Stash]] = {}
     for name, item in state["parameters"].items():
         if name not in by_name:
@@ -70,7 +70,7 @@ def parse(
     return covers, values
 
 
-def _cover(name: str, item: object, shape: tuple[int, ...]) -> Cover:
+def _cover(name: str, item: object, shape: tuple[int, ...]) -> EntryMask:
     if not (isinstance(item, Mapping) and isinstance(item.get("shape"), list | tuple)):
         raise _damaged(name)
     if tuple(item["shape"]) != shape:
@@ -81,11 +81,11 @@ def _cover(name: str, item: object, shape: tuple[int, ...]) -> Cover:
     if "flags" not in item or (dim := item.get("dim")) not in (None, *range(len(shape))):
         raise _damaged(name)
     if (flags := item["flags"]) is None and dim is None:
-        return Cover(shape)
+        return EntryMask(shape)
     expected = shape if dim is None else (shape[dim],)
     if not (isinstance(flags, Tensor) and flags.dtype == torch.bool and flags.shape == expected):
         raise _damaged(name)
-    return Cover(shape, dim, flags.to("cpu", copy=True))
+    return EntryMask(shape, dim, flags.to("cpu", copy=True))
 
 
 def _damaged(name: str) -> GradwireError:

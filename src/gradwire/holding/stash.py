@@ -9,10 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 
 
-def union(covers: Iterable[Cover | None]) -> Cover | None:
+def union(covers: Iterable[EntryMask | None]) -> EntryMask | None:
     """Return the entries in any of the covers. `None` stands for no entries."""
     present = [cover for cover in covers if cover is not None]
     if len(present) <= 1:
@@ -20,7 +20,7 @@ def union(covers: Iterable[Cover | None]) -> Cover | None:
     return reduce(or_, present).smallest()
 
 
-def minus(cover: Cover | None, other: Cover | None) -> Cover | None:
+def minus(cover: EntryMask | None, other: EntryMask | None) -> EntryMask | None:
     """Return the entries of `cover` that are not in `other`."""
     if cover is None or other is None:
         return cover
@@ -31,11 +31,11 @@ def minus(cover: Cover | None, other: Cover | None) -> Cover | None:
 class Stash:
     """The values of a cover's entries and no others. They are whole, even if it is sharded."""
 
-    cover: Cover
+    cover: EntryMask
     values: Tensor
 
     @classmethod
-    def take(cls, whole: Tensor, cover: Cover) -> Self:
+    def take(cls, whole: Tensor, cover: EntryMask) -> Self:
         """Copy the cover's entries out of a plain tensor of the full shape."""
         return cls(cover, whole.clone() if cover.whole else whole[_index(cover, whole)])
 
@@ -50,7 +50,7 @@ class Stash:
         return result
 
 
-def shape_for(cover: Cover) -> tuple[int, ...]:
+def shape_for(cover: EntryMask) -> tuple[int, ...]:
     """Return the shape of the values of a `Stash` of this cover."""
     if cover.flags is None:
         return cover.shape
@@ -59,7 +59,7 @@ def shape_for(cover: Cover) -> tuple[int, ...]:
     return tuple(int(cover.flags.sum()) if d == cover.dim else n for d, n in enumerate(cover.shape))
 
 
-def _index(cover: Cover, whole: Tensor) -> tuple[slice | Tensor, ...]:
+def _index(cover: EntryMask, whole: Tensor) -> tuple[slice | Tensor, ...]:
     if cover.flags is None:
         return ()
     return (*[slice(None)] * (cover.dim or 0), cover.flags.to(whole.device))

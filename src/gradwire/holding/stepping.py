@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from gradwire.core.step import Step
+from gradwire.core.guarded_step import GuardedStep
 from gradwire.holding import momentum, strays
 from gradwire.holding.record import Record
 
 
-def protect(step: Step, records: Sequence[Record]) -> None:
+def protect(step: GuardedStep, records: Sequence[Record]) -> None:
     """Have `step` leave the held entries of its own parameters, and touch no other tensor."""
     optimizer = step.optimizer()
     assert optimizer is not None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire.core import entries
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireWarning
 from gradwire.core.shards import local
 
@@ -33,7 +33,7 @@ class Witness:
             self._cleared |= self._suspects
         self.forget()
 
-    def passed_over(self, optimizer: Optimizer, tensor: Tensor, cover: Cover) -> bool:
+    def passed_over(self, optimizer: Optimizer, tensor: Tensor, cover: EntryMask) -> bool:
         """Note a step without the parameter. Return whether the entries have moved."""
         if not self.trained or optimizer in self._cleared:
             return False
@@ -45,7 +45,7 @@ class Witness:
         # Looking waits for the device, so look at steps 1, 2, 4, 8...
         return self._steps.bit_count() == 1 and self.moved(tensor, cover)
 
-    def moved(self, tensor: Tensor, cover: Cover) -> bool:
+    def moved(self, tensor: Tensor, cover: EntryMask) -> bool:
         """Whether the entries have changed since the parameter was first passed over."""
         if self._checksum is None or tensor.shape != cover.shape or tensor.is_meta:
             return False
@@ -56,7 +56,7 @@ class Witness:
         self._checksum = None
 
 
-def _checksum(tensor: Tensor, cover: Cover) -> Tensor:
+def _checksum(tensor: Tensor, cover: EntryMask) -> Tensor:
     held = tensor.detach().clone()
     entries.zero_(held, ~cover)
     return local(held).reshape(-1).view(torch.int16 if held.itemsize > 1 else torch.int8).sum()

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils import checkpoint as stock
 
-from gradwire.core.private.checkpoint import patch
 from gradwire.core.replay import carry
+from gradwire.torch_compat.checkpoint import patch_both_runs
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -42,7 +42,7 @@ def test_both_runs_are_wrapped_also_after_the_patch_is_undone(reentrant):
 
 def test_undoing_the_patch_restores_pytorchs_own():
     before = stock._checkpoint_hook, stock.CheckpointFunction.forward
-    undo = patch(print)
+    undo = patch_both_runs(print)
     assert stock._checkpoint_hook is not before[0]
     undo()
     assert (stock._checkpoint_hook, stock.CheckpointFunction.forward) == before

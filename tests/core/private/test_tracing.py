@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from gradwire.core.private import tracing
+from gradwire.torch_compat import dynamo
 
 
 def compiled(function, backend="eager"):
@@ -59,9 +60,9 @@ def test_a_copy_that_parts_from_a_used_source_fails_the_compilation():
 
 def test_the_recursion_limit_rises_for_a_trace_only(monkeypatch):
     limit = sys.getrecursionlimit()
-    monkeypatch.setattr(tracing, "_HEADROOM", limit)
+    monkeypatch.setattr(dynamo, "_RECURSION_HEADROOM", limit)
 
-    @tracing.constant
+    @dynamo.trace_time_constant
     def limit_now():
         return sys.getrecursionlimit()
 
@@ -82,7 +83,7 @@ def test_constants_and_objects_reach_a_call_at_trace_time(monkeypatch):
         return x + 1
 
     log, holder = [], Holder()
-    monkeypatch.setattr(tracing, "OLD_DYNAMO", True)
+    monkeypatch.setattr(dynamo, "OLD_DYNAMO", True)
     compiled(run)(torch.ones(1))
     assert log == [(torch.Tensor, [1]), holder]
 

@@ -6,14 +6,14 @@ import torch
 from torch import nn, optim
 
 import gradwire as gw
-from gradwire.core.cover import Cover
-from gradwire.core.stillness import keep_still
+from gradwire.core.entry_mask import EntryMask
+from gradwire.core.optimizer_hooks import keep_still
 
 MASK = torch.tensor([[True, False, True], [False, False, True]])
 COVERS = {
-    "whole": Cover((2, 3)),
-    "columns": Cover((2, 3), 1, MASK[0]),
-    "entries": Cover((2, 3), None, MASK),
+    "whole": EntryMask((2, 3)),
+    "columns": EntryMask((2, 3), 1, MASK[0]),
+    "entries": EntryMask((2, 3), None, MASK),
 }
 OPTIMIZERS = {
     "sgd": lambda p: optim.SGD(p, lr=0.1, momentum=0.9, weight_decay=0.1),

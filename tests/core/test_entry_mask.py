@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradwire.core import entries
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 
 
 @st.composite
@@ -11,12 +11,12 @@ def covers(draw, shape):
     """A cover in any of its forms, and its plain mask."""
     dim = draw(st.sampled_from(["whole", None, *range(len(shape))]))
     if dim == "whole":
-        return Cover(shape), torch.ones(shape, dtype=torch.bool)
+        return EntryMask(shape), torch.ones(shape, dtype=torch.bool)
     sizes = [n if dim in (None, d) else 1 for d, n in enumerate(shape)]
     count = torch.Size(sizes).numel()
     flags = torch.tensor(draw(st.lists(st.booleans(), min_size=count, max_size=count))).bool()
     mask = flags.view(sizes).expand(shape)
-    return Cover(shape, dim, mask if dim is None else flags), mask
+    return EntryMask(shape, dim, mask if dim is None else flags), mask
 
 
 SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
@@ -37,7 +37,7 @@ def test_set_algebra(pair):
 @given(SHAPES.flatmap(covers))
 def test_smallest_form(drawn):
     _, mask = drawn
-    smallest = Cover(tuple(mask.shape), None, mask).smallest()
+    smallest = EntryMask(tuple(mask.shape), None, mask).smallest()
     assert (smallest is None) == (not mask.any())
     if smallest is not None:
         assert torch.equal(full(smallest), mask) and smallest.whole == mask.all()

@@ -4,7 +4,7 @@ import pickle
 import pytest
 from torch import nn
 
-from gradwire.core.plain import lift, overlay
+from gradwire.core.instance_attributes import set_attribute
 
 
 @pytest.mark.parametrize(
@@ -13,35 +13,35 @@ from gradwire.core.plain import lift, overlay
 def test_copies_have_what_was_replaced_and_nothing_else(make):
     module = nn.ReLU()
     before = dict(vars(module))
-    overlay(module, "inplace", "ours")
-    overlay(module, "extra", lambda: None)
+    set_attribute(module, "inplace", "ours")
+    set_attribute(module, "extra", lambda: None)
     assert vars(make(module)) == before and module.inplace == "ours"
 
 
 def test_a_class_with_its_own_deepcopy_is_copied_plain():
     module = nn.utils.parametrizations.weight_norm(nn.Linear(1, 1))
     names = set(vars(module))
-    overlay(module, "extra", 1)
+    set_attribute(module, "extra", 1)
     first, second = copy.deepcopy([module, module])
     assert first is second and set(vars(first)) == names and first.weight == module.weight
 
 
-def test_lifting_the_last_attribute_leaves_no_trace():
+def test_undoing_the_last_attribute_leaves_no_trace():
     module = nn.ReLU()
     before = dict(vars(module))
-    overlay(module, "inplace", 1)
-    overlay(module, "inplace", 2)
-    overlay(module, "extra", 3)
-    lift(module, "inplace")
+    undos = [set_attribute(module, "inplace", value) for value in (1, 2, 1)]
+    undo_extra = set_attribute(module, "extra", 3)
+    for undo in undos:
+        undo()
     assert module.inplace is False and not hasattr(copy.copy(module), "extra")
-    lift(module, "extra")
+    undo_extra()
     assert vars(module) == before
 
 
 def test_what_the_user_sets_on_top_stays():
     module = nn.ReLU()
-    overlay(module, "inplace", 1)
+    undo = set_attribute(module, "inplace", 1)
     module.inplace = "theirs"
     assert copy.deepcopy(module).inplace == "theirs"
-    lift(module, "inplace")
+    undo()
     assert module.inplace == "theirs"

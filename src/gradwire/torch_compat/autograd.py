@@ -1,0 +1,125 @@
+"""The autograd engine: the running backward, the order of nodes, and custom functions."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd import Function
+from torch.utils.hooks import RemovableHandle
+
+_C: Any = torch._C
+
+backward_id: Callable[[], int] = _C._current_graph_task_id
+"""Return the number of the running backward, or -1 outside one."""
+running_node: Callable[[], Any] = _C._current_autograd_node
+"""Return the node that the engine is running, or `None`."""
+retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+"""Return the `retain_graph` of the running backward."""
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+"""Return the `node_number` that this thread's next node will get."""
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+"""Whether a `torch.func` transform, such as `vmap` or `grad`, is running."""
+
+FSDP_IDENTITY = "RegisterPostBackwardFunction"
+"""The name of FSDP2's `autograd.Function`, whose backward leaves gradients as they are."""
+
+
+def node_number(node: Any) -> int:
+    """Return a node's sequence number. Each thread numbers its nodes in the order it makes them."""
+    number: int = node._sequence_nr()
+    return number
+
+
+def run_early(node: Any) -> None:
+    """Have the engine run `node` as soon as it is ready: it takes the highest number first."""
+    node._set_sequence_nr(2**64 - 2)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward reaches `node`, which must not be a leaf's accumulator."""
+    return bool(_C._will_engine_execute_node(node))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` as the running backward ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+class OutermostBackwardEnd:
+    """Calls `callback` as the outermost running backward ends.
+
+    A reentrant checkpoint runs a backward inside a backward, so `after_backward` can be too early.
+    Only autograd keeps this object alive: a dead `weakref` to it means that the backward is over,
+    or has raised.
+    """
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._handles: list[RemovableHandle] = []
+
+    @classmethod
+    def schedule(cls, callback: Callable[[], None]) -> "weakref.ref[OutermostBackwardEnd]":
+        """Call this during a backward. It returns a weak reference to the pending call."""
+        end = cls(callback)
+        after_backward(end._backward_ended)
+        return weakref.ref(end)
+
+    def _backward_ended(self) -> None:
+        # A backward's callbacks run after its last node, so a running node is an outer backward's.
+        outer = running_node()
+        following = [] if outer is None else [n for n, _ in outer.next_functions if n is not None]
+        if not following:
+            self._callback()
+        self._handles = [node.register_prehook(self._outer_resumed) for node in following]
+
+    def _outer_resumed(self, grads: object) -> None:
+        handles, self._handles = self._handles, []
+        for handle in handles:
+            handle.remove()
+        if handles:
+            after_backward(self._backward_ended)
+
+
+def direct_apply(function: type[Function]) -> Callable[..., Any]:
+    """Return a faster `function.apply`, without PyTorch's Python wrappers.
+
+    The wrappers, in `torch/autograd/function.py`, are needed only under `torch.func` and by a
+    function that defines `vjp`.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+    apply: Callable[..., Any] = super(Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+def running_function() -> str | None:
+    """Return the name, for a message, of the `autograd.Function` that is being applied, if any.
+
+    A reentrant checkpoint does not count. PyTorch keeps no record of this, so it reads the stack.
+    """
+    # `Function.apply` turns forward-mode gradients off too; `no_grad` does not.
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "_register_post_backward_hook":
+            return FSDP_IDENTITY
+        if code.co_name == "forward" and code.co_varnames[:1] != ("self",):
+            name = code.co_qualname.removesuffix(".forward").rpartition(".")[2]
+            return None if name == "CheckpointFunction" else name
+        frame = frame.f_back
+    return "that returns its input"  # its forward has ended, and PyTorch is making a view
+
+
+@contextmanager
+def force_enable_grad() -> Iterator[None]:
+    """Like `torch.enable_grad`, but also inside a custom operator, which runs below autograd."""
+    with ExitStack() as stack:
+        for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(getattr(_C.DispatchKey, key), False))
+        stack.enter_context(torch.enable_grad())
+        yield

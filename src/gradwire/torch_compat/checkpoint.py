@@ -1,0 +1,117 @@
+"""Activation checkpoints (`torch/utils/checkpoint.py`).
+
+PyTorch restores RNG and autocast for a recomputation, but has no public way to restore anything
+else unless the model's own code passes a `context_fn`. So we patch it.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import checkpoint
+
+from gradwire.torch_compat.patching import Patch, Undo, replace, wrap
+
+Args = tuple[Any, ...]
+Rerun = Callable[[Args], AbstractContextManager[Any]]
+Begin = Callable[[Args, bool], tuple[AbstractContextManager[Any], Rerun]]
+"""`begin(args, reentrant)` returns the first run's context, and what makes a recomputation's."""
+ApplyCheckpoint = Callable[[Callable[..., Any], Args], Any]
+"""`apply(function, args)` runs `function(*args)` as a reentrant checkpoint."""
+AroundCheckpoint = Callable[[ApplyCheckpoint, Callable[..., Any], Args], Any]
+"""`around(apply, function, args)` runs in place of `apply(function, args)`."""
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def patch_both_runs(begin: Begin) -> Undo:
+    """Call `begin` as each checkpoint of either kind starts, and run it in those contexts."""
+
+    def reentrant(inner: Any, ctx: Any, function: Any, preserve_rng: bool, *args: Any) -> Any:
+        first_run, rerun = begin(args, True)
+        with first_run:
+            output = inner(ctx, function, preserve_rng, *args)
+        function = getattr(ctx, "run_function", function)  # another patch may have wrapped it
+        ctx.run_function = _recompute_under(rerun, function, len(args))
+        return output
+
+    undo = ExitStack()
+    undo.callback(wrap(checkpoint.CheckpointFunction, "forward", reentrant))
+    undo.callback(replace(checkpoint, "_checkpoint_hook", functools.partial(_hook, begin), begin))
+    return undo.close
+
+
+def _hook(begin: Begin, patch: Patch) -> type:
+    """Subclass the context that a non-reentrant checkpoint enters for its first run."""
+
+    # Keyed by instance, since another library's subclass may have two of these among its bases.
+    entered: dict[int, ExitStack] = {}
+
+    class CheckpointHook(patch.found):  # type: ignore[misc,name-defined]
+        def __init__(self, frame: Any) -> None:
+            super().__init__(frame)
+            self._checkpoint_frame = frame
+
+        def __enter__(self) -> None:
+            with ExitStack() as stack:
+                if patch.users:
+                    frame, args = self._checkpoint_frame, _checkpoint_arguments()
+                    first_run, rerun = begin(args, False)
+                    frame.recompute_fn = _recompute_under(rerun, frame.recompute_fn, len(args))
+                    stack.enter_context(first_run)
+                super().__enter__()
+                stack.push(super().__exit__)
+                entered[id(self)] = stack.pop_all()
+
+        def __exit__(self, *exc_info: Any) -> None:
+            entered.pop(id(self)).__exit__(*exc_info)
+
+    return CheckpointHook
+
+
+def _checkpoint_arguments() -> Args:
+    """Read them from the generator in `checkpoint.py`: its `_CheckpointFrame` has them packed."""
+    frame: Any = sys._getframe(1)
+    while frame.f_globals is not vars(checkpoint):
+        frame = frame.f_back
+    args: Args = frame.f_locals["args"]
+    return args
+
+
+def _recompute_under(rerun: Rerun, function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    def recompute(*args: Any) -> Any:
+        with rerun(args[len(args) - count :]):  # torch 2.9 puts the keyword arguments first
+            return function(*args)
+
+    return recompute
+
+
+def patch_reentrant_apply(around: AroundCheckpoint) -> Undo:
+    """Let `around` change what goes into each reentrant checkpoint and what comes out of it."""
+
+    def apply(inner: Any, function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
+        return around(lambda run, given: inner(run, preserve_rng, *given), function, args)
+
+    return wrap(checkpoint.CheckpointFunction, "apply", apply)
+
+
+def checkpoint_hooks() -> SavedTensorHooks | None:
+    """Return `(pack, unpack)` if a non-reentrant checkpoint is running, or being recomputed."""
+    autograd: Any = torch._C._autograd
+    hooks: SavedTensorHooks | None = autograd._top_saved_tensors_default_hooks(False)
+    return hooks if hooks and hooks[0].__module__ == "torch.utils.checkpoint" else None
+
+
+def in_recomputation() -> bool:
+    """Whether the caller runs inside the recomputation of a checkpoint of either kind."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        in_checkpoint = frame.f_globals is vars(checkpoint)
+        if in_checkpoint and frame.f_code.co_name in ("backward", "unpack_hook"):
+            return True
+        frame = frame.f_back
+    return False
