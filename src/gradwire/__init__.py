@@ -66,12 +66,12 @@ if TYPE_CHECKING:
         Record,
         Site,
         at_forward,
+        capture,
         register_full_backward_hook,
         register_full_backward_pre_hook,
+        rewrite,
+        tap,
     )
-    from gradwire.edges.capture import capture
-    from gradwire.edges.rewrite import rewrite
-    from gradwire.edges.tap import tap
     from gradwire.holding import Hold, ablate, freeze, prune
     from gradwire.routing import (
         Batch,

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import RuleError
-from gradwire.core.private.aliasing import transforming
-from gradwire.core.private.tracing import keep_in_forward, snapshot
+from gradwire.torch_compat.autograd import in_func_transform
+from gradwire.torch_compat.dynamo_tensors import keep_in_forward, snapshot
 
 __all__ = ["block", "clamp", "clip_norm", "mask", "nan_to_num", "noise", "reverse", "scale"]
 
 
 class BuiltinRule:
-    """A rule that leaves the gradient it is given as it is, and returns a new one."""
+    """A rule that never changes its argument in place, so it needs no copy of the gradient."""
 
     depends_on_scale = False
-    """Whether scaling the gradient first, and unscaling the result, changes the result."""
+    """Whether loss scaling changes what the rule does, as for a clamp but not for a mask."""
 
     def __init__(self, name: str, *settings: Any) -> None:
         self.name, self.settings = name, settings
@@ -31,7 +31,7 @@ class BuiltinRule:
         raise NotImplementedError
 
     def bound(self) -> "BuiltinRule":
-        """Return the rule as a forward that runs now should remember it."""
+        """Return the rule with copies of its tensor settings, for the running forward to keep."""
         if not self.has_tensors:
             return self
         settings = [snapshot(s) if isinstance(s, Tensor) else s for s in self.settings]
@@ -47,6 +47,7 @@ class _WithOperand(BuiltinRule):
     """A rule of one number, or of one tensor that broadcasts to the gradient."""
 
     def operand_for(self, grad: Tensor) -> Any:
+        """Return the number, or the tensor on the gradient's device."""
         operand = self.settings[0]
         if not self.has_tensors:
             return operand
@@ -62,12 +63,13 @@ class _WithOperand(BuiltinRule):
 class _Scale(_WithOperand):
     sign = 1
     _single: Tensor | None = None
+    """The factor as a float32 tensor. On a small gradient, converting it costs more than `mul`."""
 
     def __call__(self, grad: Tensor) -> Tensor:
         if self.has_tensors or grad.dtype is not torch.float32 or not _is_plain_eager(grad):
             factor = self.operand_for(grad)
             return torch.mul(grad, factor if self.sign == 1 else -factor)
-        if self._single is None:  # converting a number costs more than a small product
+        if self._single is None:
             factor = self.sign * self.settings[0]
             self._single = torch.tensor(factor, dtype=torch.float32, device="cpu")
         return grad.mul(self._single)
@@ -141,10 +143,15 @@ def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
 
 
 def _is_plain_eager(grad: Tensor) -> bool:
-    return not torch.compiler.is_dynamo_compiling() and type(grad) is Tensor and not transforming()
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and type(grad) is Tensor
+        and not in_func_transform()
+    )
 
 
 def _number(rule: str, what: str, value: Any) -> Any:
+    """Check a setting, and return it as a tensor or a Python number."""
     if isinstance(value, Tensor) or torch.compiler.is_dynamo_compiling():
         return value
     if isinstance(value, str) or not hasattr(value, "__float__") or math.isnan(value):

@@ -1,11 +1,14 @@
-"""A module's edges: rewrite, capture and hook the gradients that cross them."""
+"""The public names of `gradwire.rewriting` and `gradwire.capturing`."""
 
-from gradwire.edges.capture import Capture, capture
-from gradwire.edges.chain import Site, at_forward
-from gradwire.edges.hooks import register_full_backward_hook, register_full_backward_pre_hook
-from gradwire.edges.record import Record
-from gradwire.edges.rewrite import rewrite, rewritten
-from gradwire.edges.tap import tap
+from gradwire.capturing.capture import Capture, capture
+from gradwire.capturing.record import Record
+from gradwire.rewriting.at_forward import Site, at_forward
+from gradwire.rewriting.full_backward_hooks import (
+    register_full_backward_hook,
+    register_full_backward_pre_hook,
+)
+from gradwire.rewriting.rewrite import rewrite, rewritten
+from gradwire.rewriting.tap import tap
 
 __all__ = [
     "Capture",

@@ -1,0 +1,137 @@
+"""`gw.capture`, and the handle that it returns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwire.capturing.eager import EagerRecorder
+from gradwire.capturing.fused_layers import disable_fused_paths
+from gradwire.capturing.record import Record, RecordedCall
+from gradwire.capturing.traced import GraphCapture, TracedRecorder
+from gradwire.core.calls import Depth, Proceed
+from gradwire.core.errors import GradwireError, SelectionError, suggest
+from gradwire.module_io.attachment import AttachedModule, Attachment
+from gradwire.module_io.call_handler import Args, Kwargs
+from gradwire.module_io.checkpoint_replay import CheckpointPhase
+from gradwire.module_io.execution import EAGER, TRACED
+from gradwire.module_io.grad_scaler import prepare_scaler
+from gradwire.module_io.interceptor import ModuleInterceptor
+from gradwire.selection import select
+from gradwire.selection.where import Where
+from gradwire.torch_compat.autograd import in_func_transform
+
+
+def capture(
+    model: nn.Module, where: Where = "", *, scaler: torch.amp.GradScaler | None = None
+) -> "Capture":
+    """Record the arguments, outputs and gradients of each call of the selected modules.
+
+    A capture sits outside all rules. It works on a frozen model too: outputs then need a gradient.
+
+    Args:
+        model: The model, which may be wrapped by DDP or `torch.compile`.
+        where: Which modules, as in `gw.select`. By default the model itself.
+        scaler: Your `GradScaler`, for the recorded gradients to be unscaled.
+
+    Raises:
+        SelectionError: If `where` matches nothing.
+    """
+    selected = select(model, where)
+    prepare_scaler(scaler)
+    return Capture(model, selected, scaler)
+
+
+class Capture(Attachment):
+    """The handle that `capture` returns. Its records stay readable after `remove()`.
+
+    `seen[name]` is the `Record` of a module's one call. Iterating gives the names that ran.
+    """
+
+    def __init__(
+        self, model: nn.Module, selected: dict[str, nn.Module], scaler: torch.amp.GradScaler | None
+    ) -> None:
+        super().__init__("capture", model, selected)
+        self._interceptors = {n: _CaptureInterceptor(n, m, scaler) for n, m in selected.items()}
+        with self._undo as undo:
+            for interceptor in self._interceptors.values():
+                interceptor.attach()
+                undo.callback(interceptor.detach)
+                self._expect_call(interceptor.attached)
+            for enable_again in disable_fused_paths(model, selected.values()):
+                undo.callback(enable_again)
+            self._undo = undo.pop_all()
+
+    def calls(self, name: str) -> list[Record]:
+        """Return the records of all the module's calls, in the order that they started."""
+        if name not in self._interceptors:
+            raise SelectionError(
+                f"{name!r} is not captured.{suggest(str(name), self._interceptors)}"
+            )
+        return list(self._interceptors[name].records.values())
+
+    def clear(self) -> None:
+        """Drop the records so far, as between the steps of a loop."""
+        for interceptor in self._interceptors.values():
+            interceptor.records.clear()
+
+    def __getitem__(self, name: str) -> Record:
+        records = self.calls(name)
+        if len(records) == 1:
+            return records[0]
+        label = self._interceptors[name].label
+        if records:
+            raise GradwireError(
+                f"{label} was called {len(records)} times. Use .calls({name!r}) for the list, or "
+                ".clear() between steps."
+            )
+        why = self._never_called.get(name, "run the forward while the capture is attached.")
+        raise GradwireError(f"{label} has no recorded call: {why}")
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, interceptor in self._interceptors.items() if interceptor.records)
+
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
+
+    def __repr__(self) -> str:
+        return f"Capture({', '.join(map(repr, self))})"
+
+
+class _CaptureInterceptor(ModuleInterceptor[RecordedCall]):
+    def __init__(self, name: str, module: nn.Module, scaler: torch.amp.GradScaler | None) -> None:
+        super().__init__(name, module, Depth.CAPTURE)
+        self.attached, self.scaler = AttachedModule(name, module), scaler
+        self.records: dict[RecordedCall, Record] = {}
+        self.for_graphs = GraphCapture(self)
+
+    def decide(self) -> RecordedCall:
+        self.attached.ran = True
+        call = RecordedCall(self.scaler)
+        self.records[call] = Record(call)
+        return call
+
+    def run_eager(
+        self,
+        call: RecordedCall,
+        phase: CheckpointPhase,
+        proceed: Proceed,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> Any:
+        first_run, call.has_started = not call.has_started, True
+        try:
+            if in_func_transform():
+                raise GradwireError(
+                    f"{self.label} is captured, but tensors cannot leave a torch.func transform. "
+                    "Return them from the function, or remove the capture."
+                )
+            return EAGER.call(EagerRecorder(self.label, call, first_run), proceed, args, kwargs)
+        except BaseException:
+            if first_run:
+                self.records.pop(call, None)
+            raise
+
+    def run_traced(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
+        return TRACED.call(TracedRecorder(self.label, self.for_graphs), proceed, args, kwargs)

@@ -1,0 +1,121 @@
+"""Record one eager call."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from gradwire.capturing.record import RecordedCall, RecordedGradients
+from gradwire.core.containers import KeyPath, copy_with_tensors, find_tensors, index_of
+from gradwire.core.errors import RoutingError
+from gradwire.core.open_batches import apply_identity
+from gradwire.module_io.call_handler import Args, CallHandler, Kwargs, ModuleLabel, map_distinct
+from gradwire.module_io.execution import is_differentiable
+from gradwire.module_io.identity_nodes import alias_with_history, with_grad_hook
+from gradwire.torch_compat.function_modes import no_torch_function
+
+
+class EagerRecorder(CallHandler):
+    """Fills in a `RecordedCall`. A recomputation builds the same graph, but records no values."""
+
+    def __init__(self, label: ModuleLabel, call: RecordedCall, first_run: bool) -> None:
+        self.label, self.call, self.first_run = label, call, first_run
+
+    def on_inputs(
+        self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]
+    ) -> Sequence[Tensor]:
+        if self.first_run:
+            with no_torch_function():
+                copies = map_distinct(keys, tensors, lambda key, tensor: tensor.detach().clone())
+            self.call.arguments = copy_with_tensors((args, kwargs), iter(copies))
+        if not torch.is_grad_enabled():
+            return tensors
+        tensors = self._with_first_repeats(tensors)
+
+        def replace(key: KeyPath, tensor: Tensor) -> Tensor:
+            hook = functools.partial(_store_input, self.call.gradients, index_of(tensor, tensors))
+            return with_grad_hook(tensor, hook, observes=True) if tensor.requires_grad else tensor
+
+        return map_distinct(keys, tensors, replace)
+
+    def _with_first_repeats(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Make a repeated argument one tensor again. A reentrant checkpoint detaches each apart."""
+        recorded = find_tensors(self.call.arguments)[1]
+        if len(recorded) != len(tensors):
+            return tensors
+        joined = [tensors[index_of(copy, recorded)] for copy in recorded]
+        return tensors if all(map(operator.is_, joined, tensors)) else joined
+
+    def on_outputs(
+        self, output: object, keys: list[KeyPath], tensors: list[Tensor]
+    ) -> Sequence[Tensor]:
+        """Record a copy of each output, and send the gradient of the model's tensor through it.
+
+        Later in-place ops then leave the record alone, and yet the record is on the loss's path.
+        """
+        copies: dict[int, Tensor] = {}
+
+        def replace(key: KeyPath, tensor: Tensor) -> Tensor:
+            at = index_of(tensor, tensors)
+            if not (torch.is_grad_enabled() and is_differentiable(tensor)) or tensor.is_inference():
+                with no_torch_function():
+                    copies[at] = tensor.detach().clone()
+                return tensor
+            guard = _ExtraLossGuard(self.label)
+
+            def identity(given: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
+                if not whole:
+                    guard.enabled = True
+                    return given
+                copies[at] = copy = given[0].clone().requires_grad_()
+                store = functools.partial(self.call.gradients.store, True, at)
+                copy.register_hook(unserializable_hook(store))
+                history = copy if given[0] is tensor else guard.watch(copy)
+                return [alias_with_history(given[0], history)]
+
+            return apply_identity([tensor], identity)[0]
+
+        aliases = map_distinct(keys, tensors, replace)
+        if self.first_run:
+            self.call.output = copy_with_tensors(
+                output, (copies[index_of(t, tensors)] for t in tensors)
+            )
+        return aliases
+
+
+def _store_input(gradients: RecordedGradients, at: int, grad: Tensor) -> Tensor:
+    gradients.store(False, at, grad)
+    return grad
+
+
+class _ExtraLossGuard:
+    """Raises if a loss uses the recorded copy of an output that is computed from parameters alone.
+
+    Under routing, that loss's gradient belongs to no example, so it would reach no parameter.
+    """
+
+    def __init__(self, label: ModuleLabel) -> None:
+        self.label, self.enabled = label, False
+        self.from_model: Tensor | None = None
+
+    def watch(self, copy: Tensor) -> Tensor:
+        """Return the alias of `copy` for the model. All of its gradient must come that way."""
+        # `unserializable_hook` sets an attribute, which a bound method does not allow.
+        copy.register_hook(unserializable_hook(functools.partial(self._check)))
+        return with_grad_hook(copy, self._remember)
+
+    def _remember(self, grad: Tensor) -> Tensor:
+        self.from_model = grad
+        return grad
+
+    def _check(self, grad: Tensor | None) -> None:
+        expected, self.from_model = self.from_model, None
+        if self.enabled and grad is not expected:
+            raise RoutingError(
+                f"A loss uses the captured output of {self.label}, which is computed from routed "
+                "parameters alone, so its gradient belongs to no example. Compute that loss in a "
+                "forward of its own, under `with router.unrouted():`."
+            )

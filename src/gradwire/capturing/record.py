@@ -1,0 +1,129 @@
+"""What a capture keeps of one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.amp import GradScaler
+
+from gradwire.core.containers import copy_with_tensors, find_tensors, index_of
+from gradwire.module_io.call_handler import Args, Kwargs
+from gradwire.module_io.grad_scaler import unscaled
+from gradwire.module_io.nested_backward import outer_backward_id
+from gradwire.torch_compat.amp import scale_of
+
+Values = tuple[tuple[Args, Kwargs], Any]
+"""A call's arguments and its output."""
+
+
+class RecordedGradients:
+    """The gradients of a call's latest backward, by each tensor's position.
+
+    The graph holds this object and the recorded output holds the graph. So this object must not
+    hold the values: that cycle would run through C++ and never be collected.
+    """
+
+    def __init__(self, scaler: GradScaler | None) -> None:
+        self.scaler, self.backward_id = scaler, -1
+        self.inputs: dict[int, Tensor] = {}
+        self.outputs: dict[int, Tensor] = {}
+
+    def store(self, is_output: bool, at: int, grad: Tensor | None) -> None:
+        """Keep a copy of one gradient. The first of a new backward drops all earlier ones."""
+        if self.backward_id != (now := outer_backward_id()):
+            self.backward_id, self.inputs, self.outputs = now, {}, {}
+        if grad is not None:
+            grad, scale = grad.detach(), scale_of(self.scaler)
+            copy = grad.clone() if scale is None else unscaled(grad, scale)
+            (self.outputs if is_output else self.inputs)[at] = copy
+
+
+class RecordedCall:
+    """The data behind a `Record`, which the capture fills in."""
+
+    def __init__(self, scaler: GradScaler | None) -> None:
+        self.gradients = RecordedGradients(scaler)
+        self.arguments: tuple[Args, Kwargs] = ((), {})
+        self.output: object = None
+        self.has_started = False
+        """Whether the call has run before. A checkpoint's recomputation records no values."""
+        self.build_values: Callable[[], Values] | None = None
+        """Set by a compiled graph, which tells the containers' structure only as it returns."""
+
+    def values(self) -> Values:
+        """Return the arguments and the output."""
+        if self.build_values is not None:
+            (self.arguments, self.output), self.build_values = self.build_values(), None
+        return self.arguments, self.output
+
+
+class Record:
+    """One call of a captured module.
+
+    Values are as they were at the time, whatever was done in place later. Gradients are those of
+    the latest backward through the call, and `None` where none arrived.
+    """
+
+    def __init__(self, recorded: RecordedCall) -> None:
+        self._recorded = recorded
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The positional arguments, with detached copies of their tensors."""
+        return self._recorded.values()[0][0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The keyword arguments, with detached copies of their tensors."""
+        return self._recorded.values()[0][1]
+
+    @property
+    def input(self) -> Any:
+        """The first argument, by position or by keyword."""
+        return _first_argument(self._recorded.values()[0])
+
+    @property
+    def output(self) -> Any:
+        """What the module returned. Its tensors are on the loss's path."""
+        return self._recorded.values()[1]
+
+    @property
+    def grad_args(self) -> tuple[Any, ...]:
+        """The gradients that the module sent to `args`, in their structure."""
+        return self._input_grads()[0]
+
+    @property
+    def grad_kwargs(self) -> dict[str, Any]:
+        """The gradients that the module sent to `kwargs`, in their structure."""
+        return self._input_grads()[1]
+
+    @property
+    def grad_input(self) -> Any:
+        """The gradient that the module sent to `input`."""
+        return _first_argument(self._input_grads())
+
+    @property
+    def grad_output(self) -> Any:
+        """The gradients that arrived at `output`, in its structure."""
+        return _in_structure_of(self.output, self._recorded.gradients.outputs)
+
+    def _input_grads(self) -> tuple[Args, Kwargs]:
+        args, kwargs = _in_structure_of(self._recorded.values()[0], self._recorded.gradients.inputs)
+        return args, kwargs
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(
+            str(tuple(t.shape)) for t in find_tensors(self.output)[1] if not t.is_nested
+        )
+        return f"Record(output: {shapes}; {len(self._recorded.gradients.outputs)} with a gradient)"
+
+
+def _first_argument(arguments: tuple[Args, Kwargs]) -> object:
+    return next(iter(arguments[0] or arguments[1].values()), None)
+
+
+def _in_structure_of(values: object, grads: dict[int, Tensor]) -> Any:
+    tensors = find_tensors(values)[1]
+    return copy_with_tensors(
+        values, iter([grads.get(index_of(t, tensors)) for t in tensors]), blank=True
+    )

@@ -1,0 +1,21 @@
+"""The `scaler=` argument, with which rules and captures see unscaled gradients."""
+
+from torch import Tensor
+from torch.amp import GradScaler
+
+from gradwire.core.errors import RuleError
+from gradwire.torch_compat.amp import start_scaler
+
+
+def prepare_scaler(scaler: object) -> None:
+    """Check that `scaler` is a `GradScaler` or `None`, and have it create its scale."""
+    if scaler is None:
+        return
+    if not isinstance(scaler, GradScaler):
+        raise RuleError(f"scaler= needs a torch.amp.GradScaler, got {type(scaler).__name__}.")
+    start_scaler(scaler)
+
+
+def unscaled(grad: Tensor, scale: Tensor) -> Tensor:
+    """Divide by the scale, in at least float32: the true gradient may be too small for float16."""
+    return (grad.float() if grad.element_size() < 4 else grad) / scale.to(grad.device)

@@ -1,0 +1,212 @@
+"""Put a module's `inputs`, `outputs` and `params` rules on each of its calls."""
+
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire.core.calls import Proceed
+from gradwire.core.containers import KeyPath, index_of, is_opaque
+from gradwire.core.errors import GradwireWarning
+from gradwire.module_io.attachment import AttachedModule
+from gradwire.module_io.call_handler import Args, CallHandler, Kwargs, ModuleLabel, map_distinct
+from gradwire.module_io.checkpoint_replay import (
+    GRAPH_SETTINGS,
+    CheckpointPhase,
+    ContextFactory,
+    is_logging,
+)
+from gradwire.module_io.execution import EAGER, TRACED, Execution, is_differentiable
+from gradwire.module_io.identity_nodes import GradHook
+from gradwire.module_io.interceptor import SharedInterceptor
+from gradwire.rewriting.at_forward import Edge
+from gradwire.rewriting.parameter_hooks import ParameterHooks
+from gradwire.rewriting.rule_chain import FreedAfterBackward, RuleChain
+from gradwire.torch_compat.autograd import in_func_transform
+from gradwire.torch_compat.dynamo import call_now_on_old_dynamo, with_side_effects
+
+
+class ModuleRules(AttachedModule):
+    """The rules that one `rewrite` has on one module, by side."""
+
+    def __init__(self, name: str, module: nn.Module, chains: dict[str, RuleChain]) -> None:
+        super().__init__(name, module)
+        self.chains = chains
+
+
+class CallRules:
+    """The rules that apply to one call. A checkpoint's recomputation gets this object again."""
+
+    def __init__(self, rewrites: tuple[ModuleRules, ...]) -> None:
+        self.rewrites = rewrites
+        self.sides = [side for rewrite in rewrites for side in rewrite.chains]
+        self.hooks: dict[tuple[str, KeyPath], GradHook | None] = {}
+        self.first_positions: dict[str, list[int]] = {}
+        """For each side, where each tensor first occurred in a reentrant checkpoint's forward."""
+
+    def hook_for(
+        self, side: str, key: KeyPath, value: Tensor, execution: Execution
+    ) -> GradHook | None:
+        """Return an edge's hook. In eager mode it is made once, so factories are asked once."""
+        if not execution.traced and (side, key) in self.hooks:
+            return self.hooks[side, key]
+        parts, per_call = [], False
+        for rewrite in self.rewrites:
+            if (chain := rewrite.chains.get(side)) is not None:
+                edge = Edge(rewrite.label, side, key)
+                if (part := chain.hook_for(edge, value, execution)) is not None:
+                    parts.append(part)
+                    per_call = per_call or chain.per_call
+        hook = None if not parts else parts[0] if len(parts) == 1 else _composed(parts)
+        if not execution.traced:
+            if hook is not None and per_call and not in_func_transform():
+                hook = FreedAfterBackward(hook, edge)
+            self.hooks[side, key] = hook
+        return hook
+
+    def prepare_hooks(self, side: str, keys: list[KeyPath], tensors: list[Tensor]) -> None:
+        """In a reentrant checkpoint's forward, make the hooks that its recomputation will use."""
+        self.first_positions[side] = firsts = [index_of(tensor, tensors) for tensor in tensors]
+        for at, tensor in enumerate(tensors):
+            if firsts[at] == at and is_differentiable(tensor):
+                self.hook_for(side, keys[at], tensor, EAGER)
+
+
+def _composed(hooks: list[GradHook]) -> GradHook:
+    def composed(grad: Tensor) -> Tensor:
+        for hook in hooks:
+            grad = hook(grad)
+        return grad
+
+    return composed
+
+
+class RuleInterceptor(SharedInterceptor[CallRules, ModuleRules]):
+    """Applies every `rewrite` of one module."""
+
+    def __init__(self, name: str, module: nn.Module, depth: int) -> None:
+        super().__init__(name, module, depth)
+        self._reusable: CallRules | None = None
+        self.read_by_graph = False
+        GRAPH_SETTINGS.add(self)
+
+    def decide(self) -> CallRules:
+        rewrites, rules = self.items, self._reusable
+        if rules is not None and rules.rewrites is rewrites and not is_logging():
+            return rules
+        for rewrite in rewrites:
+            rewrite.ran = True
+        rules = CallRules(rewrites)
+        if not is_logging() and all(c.reusable for r in rewrites for c in r.chains.values()):
+            self._reusable = rules
+        return rules
+
+    def run_eager(
+        self,
+        rules: CallRules,
+        phase: CheckpointPhase,
+        proceed: Proceed,
+        args: Args,
+        kwargs: Kwargs,
+        execution: Execution = EAGER,
+    ) -> Any:
+        """Run one call under its rules. `run_traced` shares this code."""
+        deferred = phase is CheckpointPhase.REENTRANT_FORWARD
+        if not deferred and not torch.is_grad_enabled():
+            return proceed(args, kwargs)
+        if "params" in rules.sides:
+            hook_for = functools.partial(rules.hook_for, "params")
+            hooks = ParameterHooks(self.module, self.label, hook_for, deferred)
+            proceed = functools.partial(hooks.call_and_check, execution, proceed)
+        handler = _RuleHandler(self.label, rules, deferred, execution)
+        return execution.call(handler, proceed, args, kwargs)
+
+    def run_traced(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
+        with_side_effects(_mark_as_run)(self)
+        call_now_on_old_dynamo(_mark_as_run, self)
+        rules = CallRules(self.items)
+        return self.run_eager(rules, CheckpointPhase.FORWARD, proceed, args, kwargs, TRACED)
+
+    def snapshot(self) -> ContextFactory:
+        """Save the rewrites and their tensor settings, for a recomputation of compiled code."""
+        rules = [r for item in self.items for c in item.chains.values() for r in c.with_tensors]
+        saved = [(self, "items", self.items), *((r, "settings", r.bound().settings) for r in rules)]
+        return functools.partial(self._with_attributes, saved)
+
+    @contextmanager
+    def _with_attributes(self, saved: Sequence[tuple[object, str, object]]) -> Iterator[None]:
+        with self.during_recompute(), ExitStack() as stack:
+            for owner, name, value in saved:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            yield
+
+
+def _mark_as_run(interceptor: RuleInterceptor) -> None:
+    interceptor.read_by_graph = True
+    for rewrite in interceptor.items:
+        rewrite.ran = True
+
+
+class _RuleHandler(CallHandler):
+    """`deferred`: this is a reentrant checkpoint's forward, so hooks are made but not yet used."""
+
+    def __init__(
+        self, label: ModuleLabel, rules: CallRules, deferred: bool, execution: Execution
+    ) -> None:
+        self.label, self.rules, self.deferred, self.execution = label, rules, deferred, execution
+
+    def on_inputs(
+        self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]
+    ) -> Sequence[Tensor]:
+        if "inputs" not in self.rules.sides:
+            return tensors
+        if not tensors:
+            warn_of_opaque(self.label, "inputs", [*args, *kwargs.values()])
+        return self._hook_all("inputs", keys, tensors)
+
+    def on_outputs(
+        self, output: object, keys: list[KeyPath], tensors: list[Tensor]
+    ) -> Sequence[Tensor]:
+        if "outputs" not in self.rules.sides:
+            return tensors
+        if not tensors:
+            warn_of_opaque(self.label, "outputs", [output])
+        return self._hook_all("outputs", keys, tensors)
+
+    def _hook_all(self, side: str, keys: list[KeyPath], tensors: list[Tensor]) -> list[Tensor]:
+        if self.deferred:
+            self.rules.prepare_hooks(side, keys, tensors)
+            return tensors
+        if len(tensors) == 1:
+            hooked = self._hook(side, keys[0], tensors[0])
+            return tensors if hooked is tensors[0] else [hooked]
+        firsts = self.rules.first_positions.get(side)
+        if firsts is not None and len(firsts) == len(tensors):
+            # A reentrant checkpoint detaches each argument, so a repeated one has become several.
+            tensors = [tensors[first] for first in firsts]
+        return map_distinct(keys, tensors, functools.partial(self._hook, side))
+
+    def _hook(self, side: str, key: KeyPath, tensor: Tensor) -> Tensor:
+        execution = self.execution
+        if not execution.needs_gradient(tensor):
+            return tensor
+        hook = self.rules.hook_for(side, key, tensor, execution)
+        return tensor if hook is None else execution.with_grad_hook(tensor, hook)
+
+
+def warn_of_opaque(label: ModuleLabel, side: str, values: list[object]) -> None:
+    """Warn of each value that may hold tensors where gradwire does not look for them."""
+    for value in values:
+        if is_opaque(value):
+            warnings.warn(
+                f"The {side} rule on {label} found no tensor: gradwire does not look inside a "
+                f"{type(value).__name__}. Put the rule on the module that makes the tensor, or use "
+                "gw.tap.",
+                GradwireWarning,
+                stacklevel=2,
+            )

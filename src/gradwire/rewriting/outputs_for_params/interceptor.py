@@ -1,0 +1,80 @@
+"""Put a layer's `outputs_for_params` rules on each of its calls, in the cheapest exact way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire.core.calls import Proceed, has_foreign_forward
+from gradwire.core.containers import KeyPath, find_tensors
+from gradwire.core.errors import GradwireError, RuleError
+from gradwire.core.names import describe
+from gradwire.core.open_batches import OPEN
+from gradwire.module_io.call_handler import Args, Kwargs
+from gradwire.module_io.checkpoint_replay import CheckpointPhase
+from gradwire.module_io.execution import EAGER, Execution
+from gradwire.module_io.identity_nodes import GradHook
+from gradwire.rewriting.interceptor import CallRules, RuleInterceptor, warn_of_opaque
+from gradwire.rewriting.outputs_for_params import two_backwards, with_kernel
+from gradwire.rewriting.outputs_for_params.two_forwards import TwoForwards
+from gradwire.torch_compat.autograd import in_func_transform
+
+SIDE = "outputs_for_params"
+
+
+def check_is_layer(name: str, module: nn.Module) -> None:
+    """Refuse a container: its children's parameters do not see its output's gradient."""
+    if isinstance(module, nn.MultiheadAttention):
+        return
+    for key, child in module.named_children():
+        if key != "parametrizations" and next(child.parameters(), None) is not None:
+            raise RuleError(
+                f"{SIDE} is for a layer, but {describe(name, module)} is a container: its child "
+                f"{key!r} has parameters. Select the layers, as in where=nn.Linear."
+            )
+
+
+class OutputsForParamsInterceptor(RuleInterceptor):
+    """Applies the `outputs_for_params` rule of every `rewrite` of one layer."""
+
+    def __init__(self, name: str, module: nn.Module, depth: int) -> None:
+        super().__init__(name, module, depth)
+        self.has_class_forward = not has_foreign_forward(module)
+        self.two_forwards = TwoForwards(module, self.label)
+
+    def run_eager(
+        self,
+        rules: CallRules,
+        phase: CheckpointPhase,
+        proceed: Proceed,
+        args: Args,
+        kwargs: Kwargs,
+        execution: Execution = EAGER,
+    ) -> Any:
+        if phase is CheckpointPhase.REENTRANT_FORWARD:
+            output = proceed(args, kwargs)
+            rules.prepare_hooks(SIDE, *find_tensors(output))
+            return output
+        if not torch.is_grad_enabled():
+            return proceed(args, kwargs)
+        if not execution.traced and in_func_transform():
+            raise GradwireError(
+                f"The {SIDE} rule on {self.label} cannot run under torch.func. Use backward() or "
+                "torch.autograd.grad."
+            )
+
+        def hook_for(key: KeyPath, output: Tensor) -> GradHook:
+            hook = rules.hook_for(SIDE, key, output, execution)
+            return two_backwards.unchanged if hook is None else hook
+
+        if self.has_class_forward and not OPEN.batches:
+            call = with_kernel.parse_call(self.module, args, kwargs)
+            if call is not None:
+                return with_kernel.run(call, hook_for, execution)
+        if OPEN.batches or execution.traced:
+            output = self.two_forwards.run(hook_for, execution, proceed, args, kwargs)
+        else:
+            output = two_backwards.run(self.module, self.label, hook_for, proceed, args, kwargs)
+        if not isinstance(output, Tensor):
+            warn_of_opaque(self.label, SIDE, [output])
+        return output

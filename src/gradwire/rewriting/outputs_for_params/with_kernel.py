@@ -1,0 +1,121 @@
+"""For a stock layer, autograd computes the input's gradient, and a kernel the parameters'."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import ops
+from gradwire.core.containers import KeyPath
+from gradwire.module_io.call_handler import Args, Kwargs
+from gradwire.module_io.execution import Execution
+from gradwire.module_io.identity_nodes import GradHook, Grads, HookFunction
+
+
+def _conv(m: Any, x: Tensor) -> ops.Layer | None:
+    if m.padding_mode != "zeros":
+        return None
+    tail = (m.output_padding, m.groups, m.dilation) if m.transposed else (m.dilation, m.groups)
+    name = f"conv{'_transpose' if m.transposed else ''}{len(m.kernel_size)}d"
+    return ops.parse(name, (x, m.weight, m.bias, m.stride, m.padding, *tail), {})
+
+
+def _embedding(m: Any, x: Tensor) -> ops.Layer | None:
+    options = (m.padding_idx, m.max_norm, m.norm_type, m.scale_grad_by_freq, m.sparse)
+    return ops.parse("F.embedding", (x, m.weight, *options), {})
+
+
+_STOCK_LAYERS: dict[type, Callable[[Any, Tensor], ops.Layer | None]] = {
+    nn.Linear: lambda m, x: ops.parse("linear", (x, m.weight, m.bias), {}),
+    nn.Embedding: _embedding,
+    nn.LayerNorm: lambda m, x: ops.parse(
+        "layer_norm", (x, m.normalized_shape, m.weight, m.bias, m.eps), {}
+    ),
+    nn.RMSNorm: lambda m, x: ops.parse("rms_norm", (x, m.normalized_shape, m.weight, m.eps), {}),
+    nn.GroupNorm: lambda m, x: ops.parse(
+        "group_norm", (x, m.num_groups, m.weight, m.bias, m.eps), {}
+    ),
+    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _conv),
+    **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _conv),
+}
+
+
+def parse_call(module: nn.Module, args: Args, kwargs: Kwargs) -> ops.Layer | None:
+    """Read a call of the module as a kernel and its operands, if it is a stock layer."""
+    parse = _STOCK_LAYERS.get(type(module))
+    if parse is None or kwargs or len(args) != 1:
+        return None
+    x = args[0]
+    is_plain = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    return parse(module, x) if is_plain else None
+
+
+def run(
+    call: ops.Layer, hook_for: Callable[[KeyPath, Tensor], GradHook], execution: Execution
+) -> Tensor:
+    """Run the layer on detached parameters, and add a node that computes their gradients."""
+    kernel, x, weight, bias = call
+    output = kernel.forward(x, *[None if p is None else p.detach() for p in (weight, bias)])
+    if not any(p is not None and p.requires_grad for p in (weight, bias)):
+        return output
+    function = _TracedParameterGrads if execution.traced else _EagerParameterGrads
+    result: Tensor = function.apply(output, x, weight, bias, kernel, hook_for((), output))
+    return result
+
+
+class _TracedParameterGrads(HookFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        output: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        kernel: ops.Kernel,
+        hook: GradHook,
+    ) -> Tensor:
+        _save_operands(ctx, x, weight, bias, kernel, hook)
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        x, weight, _ = ctx.saved_tensors
+        return grad, None, *_parameter_grads(ctx, x, weight, grad), None, None
+
+
+class _EagerParameterGrads(HookFunction):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *operands: Any) -> Tensor:
+        _save_operands(ctx, *operands)
+        ctx.set_materialize_grads(False)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Grads:
+        if grad is None:
+            return (None,) * 6
+        x, weight, bias = ctx.saved_tensors
+        grads = _parameter_grads(ctx, x, weight, grad)
+        if not (torch.is_grad_enabled() and x.requires_grad):
+            return grad, None, *grads, None, None
+        # For a second derivative, the input's gradient must depend on the real weight.
+        operands = [x.view_as(x), weight, bias]
+        if ctx.kernel.autocasts:
+            operands = [None if t is None else t.to(grad.dtype) for t in operands]
+        output = ctx.kernel.forward(*operands)
+        (grad_x,) = torch.autograd.grad(output, operands[0], grad, create_graph=True)
+        return None, grad_x, *grads, None, None
+
+
+def _save_operands(
+    ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: ops.Kernel, hook: GradHook
+) -> None:
+    ctx.kernel, ctx.hook = kernel, hook
+    ctx.needs = (weight.requires_grad, bias is not None and bias.requires_grad)
+    ctx.save_for_backward(x, weight, bias)
+
+
+def _parameter_grads(ctx: Any, x: Tensor, weight: Tensor, grad: Tensor) -> Grads:
+    kernel: ops.Kernel = ctx.kernel
+    return kernel.gradients(*kernel.prepare(x, ctx.hook(grad)), tuple(weight.shape), ctx.needs)
