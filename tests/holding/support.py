@@ -1,10 +1,12 @@
 """A small model, regions of each form, and the same holds written by hand."""
 
+import pytest
 import torch
 from torch import nn
 
 import gradwire as gw
 
+HOLDS = pytest.mark.parametrize("hold", [gw.freeze, gw.prune, gw.ablate])
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
@@ -11,7 +12,8 @@ import gradwire as gw
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.optimizer_hooks import keep_still
 from tests.holding import support as s
-from tests.ranks import on_two_ranks
+
+pytestmark = pytest.mark.two_ranks
 
 
 def whole(tensor):
@@ -52,7 +54,14 @@ def backward(forward, step, shared):
             forward((half if shared else s.batch)(2 * step + part)).square().mean().backward()
 
 
-def training_matches(wrap, hold, early):
+@pytest.mark.parametrize(
+    ("wrap", "hold", "early"),
+    [
+        *itertools.product([ddp, fsdp], [gw.freeze, gw.prune, gw.ablate], [True, False]),
+        (compiled_fsdp, gw.freeze, True),
+    ],
+)
+def test_training_matches(wrap, hold, early):
     model, reference = s.mlp(), s.mlp()
     start = s.values(model)
     expected = start if hold is gw.freeze else s.zeros(model)
@@ -79,7 +88,7 @@ def training_matches(wrap, hold, early):
     assert all(s.same_bits(now[n][mask], expected[n][mask]) for n, mask in s.masks().items())
 
 
-def ablation_between_evaluations():
+def test_ablation_between_evaluations():
     """After a forward without a backward, the root still shows gathered copies."""
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -92,7 +101,7 @@ def ablation_between_evaluations():
     torch.testing.assert_close(gather(model), s.values(s.mlp()), rtol=0, atol=0)
 
 
-def sharded_checkpoints():
+def test_sharded_checkpoints():
     model, other = fsdp(s.mlp()), fsdp(s.mlp(1))
     with gw.ablate(model, s.region()) as hold:
         model.load_state_dict(other.state_dict())
@@ -104,7 +113,8 @@ def sharded_checkpoints():
     s.assert_held(plain, s.values(s.mlp(1)))
 
 
-def dynamic_sparsity(wrap):
+@pytest.mark.parametrize("wrap", [ddp, fsdp])
+def test_dynamic_sparsity(wrap):
     model, reference = s.mlp(), s.mlp()
     forward = wrap(model)
     optimizer = s.adamw(model)
@@ -125,7 +135,7 @@ def dynamic_sparsity(wrap):
         assert not whole(model[0].weight)[mask].any()
 
 
-def an_empty_shard_and_a_column_shard():
+def test_an_empty_shard_and_a_column_shard():
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Shard
 
@@ -143,7 +153,7 @@ def an_empty_shard_and_a_column_shard():
             assert mask.any() and torch.equal(whole(layer.weight) == start, mask)
 
 
-def idle_entries_and_their_state():
+def test_idle_entries_and_their_state():
     model = fsdp(s.mlp())
     optimizer, weight, mask = s.adamw(model), model[0].weight, s.masks()["0.weight"]
     backward(model, 0, shared=True)
@@ -156,17 +166,12 @@ def idle_entries_and_their_state():
     assert all(torch.equal(whole(t) == b, mask) for t, b in zip(tensors, before, strict=True))
 
 
-def every_case():
-    for case in itertools.product([ddp, fsdp], [gw.freeze, gw.prune, gw.ablate], [True, False]):
-        training_matches(*case)
-    training_matches(compiled_fsdp, gw.freeze, True)
-    ablation_between_evaluations()
-    sharded_checkpoints()
-    dynamic_sparsity(ddp)
-    dynamic_sparsity(fsdp)
-    an_empty_shard_and_a_column_shard()
-    idle_entries_and_their_state()
-
-
-def test_ddp_and_fsdp2():
-    on_two_ranks(every_case)
+def test_a_pending_sharded_gradient_comes_back():
+    model = fsdp(s.mlp())
+    backward(model, 0, shared=True)
+    before = [whole(p.grad) for p in model.parameters()]
+    first, second = gw.freeze(model, s.region()), gw.freeze(model, gw.out_features("0", [0, 4]))
+    first.remove()
+    assert not whole(model[0].weight.grad)[[0, 4]].any()
+    second.remove()
+    torch.testing.assert_close([whole(p.grad) for p in model.parameters()], before, rtol=0, atol=0)

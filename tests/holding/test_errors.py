@@ -7,7 +7,6 @@ from torch.nn.utils import parametrizations
 
 import gradwire as gw
 from tests.holding import support as s
-from tests.holding.test_lifecycle import HOLDS
 
 
 def test_a_backward_that_needs_the_old_values_fails():
@@ -19,7 +18,7 @@ def test_a_backward_that_needs_the_old_values_fails():
 
 
 @pytest.mark.parametrize("replace", [False, True])
-@HOLDS
+@s.HOLDS
 def test_a_resized_parameter_is_an_error(hold, replace):
     layer, other = nn.Linear(4, 3, bias=False), s.mlp()
     start, handle = layer.weight.detach().clone(), hold(layer, gw.out_features("", 0))

@@ -12,8 +12,6 @@ import gradwire as gw
 from gradwire.holding import held
 from tests.holding import support as s
 
-HOLDS = pytest.mark.parametrize("hold", [gw.freeze, gw.prune, gw.ablate])
-
 
 @pytest.fixture(params=["in place", "swap", "overwrite"])
 def conversion(request):
@@ -30,7 +28,7 @@ def expect(hold, model, values):
     return values if hold is gw.freeze else s.zeros(model)
 
 
-@HOLDS
+@s.HOLDS
 def test_conversion(hold, conversion):
     model, start = s.mlp(), s.values(s.mlp().double())
     with hold(model, s.region()):
@@ -40,7 +38,7 @@ def test_conversion(hold, conversion):
     s.assert_held(model, s.zeros(model) if hold is gw.prune else start)
 
 
-@HOLDS
+@s.HOLDS
 @pytest.mark.parametrize("way", ["copy", "assign", "to_empty", "submodules", "setattr"])
 def test_loading(hold, way, conversion):
     model, loaded = s.mlp(), s.values(s.mlp(1))
@@ -85,7 +83,7 @@ def test_a_checkpoint_saved_under_an_ablation_does_not_erase_its_values():
     s.assert_same(model, s.values(other))
 
 
-@HOLDS
+@s.HOLDS
 def test_requires_grad_is_the_users(hold):
     model = s.mlp().requires_grad_(False)
     start = s.values(model)
@@ -101,7 +99,7 @@ def reloaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@HOLDS
+@s.HOLDS
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
 def test_copies_are_plain(hold, duplicate):
@@ -179,16 +177,19 @@ def test_stacked_holds_released_in_any_order(order):
         assert torch.equal(layer.weight, start.masked_fill(off, 0))
 
 
-def test_nothing_runs_in_the_forward_and_nothing_is_left():
+def count_global_hooks():
     from torch.nn.modules.module import _global_parameter_registration_hooks as registrations
     from torch.optim.optimizer import _global_optimizer_post_hooks as after
     from torch.optim.optimizer import _global_optimizer_pre_hooks as before
 
+    return len(registrations), len(before), len(after)
+
+
+def test_nothing_runs_in_the_forward_and_nothing_is_left():
     model = s.mlp()
     gc.collect()
-    gw.freeze(model, "").remove()  # also takes away the hooks of models that were just dropped
     state = [dict(vars(module)) for module in model.modules()]
-    hooks, identities = (len(registrations), len(before), len(after)), list(model.parameters())
+    hooks, identities = count_global_hooks(), list(model.parameters())
     with gw.prune(model, s.region()) as hold:
         assert not any(m._forward_pre_hooks or "forward" in vars(m) for m in model.modules())
         s.train(model, s.adamw(model))
@@ -196,20 +197,38 @@ def test_nothing_runs_in_the_forward_and_nothing_is_left():
         assert counts == {name: mask.sum() for name, mask in s.masks().items()}
     hold.remove()
     assert [vars(module) for module in model.modules()] == state and not held(model)
-    assert (len(registrations), len(before), len(after)) == hooks
+    assert count_global_hooks() == hooks
     for p, q in zip(model.parameters(), identities, strict=True):
         assert p is q and not p._backward_hooks and not vars(p)
 
 
 def test_a_hold_outlives_its_handle_but_not_its_model():
-    model = s.mlp()
+    gc.collect()
+    model, hooks = s.mlp(), count_global_hooks()
     gw.ablate(model, s.region())
     gc.collect()
     s.assert_trains_held(model, s.zeros(model))
     alive = weakref.ref(model[0].weight)
     del model
     gc.collect()
-    assert alive() is None
+    assert alive() is None and count_global_hooks() == hooks
+
+
+@pytest.mark.parametrize("theirs_first", [False, True])
+def test_another_librarys_patch_of_a_conversion_keeps_working(theirs_first):
+    model, calls = s.mlp(), []
+
+    def patch_theirs():
+        found = model[0]._apply
+        model[0]._apply = lambda *args: calls.append(1) or found(*args)
+
+    if theirs_first:
+        patch_theirs()
+    with gw.prune(model, s.region()):
+        if not theirs_first:
+            patch_theirs()
+        s.assert_trains_held(model.double(), s.zeros(model))
+    assert model.float()[0].weight.dtype == torch.float32 and len(calls) == 2
 
 
 def test_rows_and_columns_store_those_alone():

@@ -1,1 +1,1 @@
-"""What every feature shares: errors, handles, names, parameter slots and module calls."""
+"""What every feature shares: errors, handles, entry masks, and hooks into calls and steps."""

@@ -64,6 +64,7 @@ class _Chain:
         )
 
     def link(self) -> None:
+        """Nest the interceptors once, so that a call needs no loop."""
         run: Proceed = self.call
         for _, interceptor in reversed(self.entries):
             run = functools.partial(interceptor, run)

@@ -14,91 +14,111 @@ from gradwire.torch_compat.tensors import is_func_wrapped
 # random mask than arithmetic on the entries' bits. That is as exact, NaN and signed zeros included.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_markers: WeakKeyDictionary[EntryMask, dict[tuple[Any, ...], Tensor]] = WeakKeyDictionary()
+_indices: WeakKeyDictionary[EntryMask, dict[tuple[Any, ...], Tensor]] = WeakKeyDictionary()
 
 
-def _marker(cover: EntryMask, tensor: Tensor) -> Tensor:
-    """Return the cover's local indices along its axis, or its local mask, beside `tensor`."""
-    known = _markers.setdefault(cover, {})
+def _local_index(mask: EntryMask, tensor: Tensor) -> Tensor:
+    """Return this rank's indices along `mask.dim`, or its bool mask, on the tensor's device."""
+    known = _indices.setdefault(mask, {})
     key = (tensor.device, *placement(tensor))
     if key not in known:
         with torch.inference_mode(False):
-            mask = shard_like(cover.mask(), tensor)
-            marker = mask if cover.dim is None else mask.flatten().nonzero().flatten()
-            known[key] = marker.clone() if marker.is_inference() else marker
+            flags = shard_like(mask.mask(), tensor)
+            index = flags if mask.dim is None else flags.flatten().nonzero().flatten()
+            known[key] = index.clone() if index.is_inference() else index
     return known[key]
 
 
 def _bits(tensor: Tensor) -> Tensor | None:
+    """View a plain CPU tensor as integers of the same width, or return `None`."""
     plain = type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
     kind = _BITS.get(tensor.element_size()) if plain and tensor.is_cpu else None
     return None if kind is None else tensor.view(kind)
 
 
-def zero_(tensor: Tensor, cover: EntryMask) -> None:
+def zero_(tensor: Tensor, mask: EntryMask) -> None:
     """Set the entries to zero, unseen by autograd."""
     data = local(tensor)
     if data.is_meta or not data.numel():
         return
-    if cover.whole:
+    if mask.whole:
         data.zero_()
-    elif cover.dim is not None:
-        data.index_fill_(cover.dim, _marker(cover, tensor), 0)
+    elif mask.dim is not None:
+        data.index_fill_(mask.dim, _local_index(mask, tensor), 0)
     elif (bits := _bits(data)) is not None:
-        bits.addcmul_(bits, _marker(cover, tensor), value=-1)
+        bits.addcmul_(bits, _local_index(mask, tensor), value=-1)
     else:
-        data.masked_fill_(_marker(cover, tensor), 0)
+        data.masked_fill_(_local_index(mask, tensor), 0)
 
 
-def zeroed(grad: Tensor, cover: EntryMask) -> Tensor:
+def zeroed(grad: Tensor, mask: EntryMask) -> Tensor:
     """Return a new tensor with the entries at zero. It is differentiable, and may be sparse."""
     if grad.is_sparse:
         grad = grad.coalesce()
-        held = cover.mask().to(grad.device).expand(cover.shape)[tuple(grad.indices())]
+        held = mask.mask().to(grad.device).expand(mask.shape)[tuple(grad.indices())]
         values = grad.values().masked_fill(held, 0)
         return torch.sparse_coo_tensor(
             grad.indices(), values, grad.shape, is_coalesced=True, check_invariants=False
         )
-    if cover.whole:
+    if mask.whole:
         return torch.zeros_like(grad)
     if grad.is_meta:
         return grad
-    marker = _marker(cover, grad)
-    if cover.dim is not None:
-        return grad.index_fill(cover.dim, marker, 0)
+    index = _local_index(mask, grad)
+    if mask.dim is not None:
+        return grad.index_fill(mask.dim, index, 0)
     if grad.requires_grad or is_func_wrapped(grad) or (bits := _bits(grad)) is None:
-        return grad.masked_fill(marker, 0)
-    return torch.addcmul(bits, bits, marker, value=-1).view(grad.dtype)
+        return grad.masked_fill(index, 0)
+    return torch.addcmul(bits, bits, index, value=-1).view(grad.dtype)
 
 
-def copy(tensor: Tensor, cover: EntryMask) -> Tensor:
+def copy(tensor: Tensor, mask: EntryMask) -> Tensor:
     """Copy this rank's entries, for `put_`. Along an axis, the copy holds those slices alone."""
     data = local(tensor)
-    if cover.dim is None or not data.numel():
+    if mask.dim is None or not data.numel():
         return data.clone()
-    return data.index_select(cover.dim, _marker(cover, tensor))
+    return data.index_select(mask.dim, _local_index(mask, tensor))
 
 
-def put_(tensor: Tensor, cover: EntryMask, copied: Tensor) -> None:
-    """Give the entries the values that `copy` took, unseen by autograd. It uses `copied` up."""
+def put_(tensor: Tensor, mask: EntryMask, copied: Tensor) -> None:
+    """Write back what `copy` returned, unseen by autograd. It may overwrite `copied`."""
     data = local(tensor)
     if data.is_meta or not data.numel():
         return
-    if cover.whole:
+    if mask.whole:
         data.copy_(copied)
-    elif cover.dim is not None:
-        data.index_copy_(cover.dim, _marker(cover, tensor), copied)
+    elif mask.dim is not None:
+        data.index_copy_(mask.dim, _local_index(mask, tensor), copied)
     elif (bits := _bits(data)) is not None:
-        bits.addcmul_(copied.view(bits.dtype).sub_(bits), _marker(cover, tensor))
+        bits.addcmul_(copied.view(bits.dtype).sub_(bits), _local_index(mask, tensor))
     else:
-        torch.where(_marker(cover, tensor), copied, data, out=data)
+        torch.where(_local_index(mask, tensor), copied, data, out=data)
 
 
-def assign_(tensor: Tensor, cover: EntryMask, whole: Tensor) -> None:
+def pack(tensor: Tensor, mask: EntryMask) -> Tensor:
+    """Copy this rank's entries and no others. For scattered ones it is slower than `copy`."""
+    data = local(tensor)
+    if mask.whole or mask.dim is not None or data.is_meta or not data.numel():
+        return copy(tensor, mask)
+    return data.masked_select(_local_index(mask, tensor))
+
+
+def unpack(packed: Tensor, mask: EntryMask, like: Tensor) -> Tensor:
+    """Return a tensor like `like`, with what `pack` returned in the entries and zeros elsewhere."""
+    tensor = torch.zeros_like(like)
+    data = local(tensor)
+    if mask.whole or mask.dim is not None or data.is_meta or not data.numel():
+        put_(tensor, mask, packed.to(data))
+    else:
+        data.masked_scatter_(_local_index(mask, tensor), packed.to(data))
+    return tensor
+
+
+def assign_(tensor: Tensor, mask: EntryMask, whole: Tensor) -> None:
     """Give the entries their values in `whole`, a plain tensor of the full shape."""
     if not tensor.is_meta and local(tensor).numel():
         part = shard_like(whole.to(tensor.dtype), tensor)
-        if cover.dim is None:
-            put_(tensor, cover, part.clone())
+        if mask.dim is None:
+            put_(tensor, mask, part.clone())
         else:
-            put_(tensor, cover, part.index_select(cover.dim, _marker(cover, tensor)))
+            put_(tensor, mask, part.index_select(mask.dim, _local_index(mask, tensor)))

@@ -1,7 +1,9 @@
-"""A set of one parameter's entries."""
+"""Which entries of a parameter a region names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Self
 
 import torch
@@ -10,10 +12,12 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class EntryMask:
-    """Which entries of one parameter a region holds, in the smallest of three forms.
+    """A set of one parameter's entries, in one of three forms.
 
-    With neither `dim` nor `flags`, all of them. With `dim`, the slices along that axis where the
-    bool vector `flags` is true. With `flags` alone, the entries where that full-size mask is true.
+    - With neither `dim` nor `flags`: all of them.
+    - With `dim`: the slices along that axis where the bool vector `flags` is true.
+    - With `flags` alone: the entries where that full-size bool tensor is true.
+
     `shape` is the parameter's whole shape, also when it is sharded. Vectors live on the CPU.
     """
 
@@ -23,7 +27,7 @@ class EntryMask:
 
     @property
     def whole(self) -> bool:
-        """Whether the cover has the form that holds every entry."""
+        """Whether this is the first form. Other forms may name every entry too: see `smallest`."""
         return self.flags is None
 
     def mask(self) -> Tensor:
@@ -77,3 +81,18 @@ class EntryMask:
         device = other.flags.device if self.flags.is_cpu else self.flags.device
         mask = op(self.mask().to(device), other.mask().to(device))
         return EntryMask(self.shape, None, mask.expand(self.shape))
+
+
+def union(masks: Iterable[EntryMask | None]) -> EntryMask | None:
+    """Return the entries in any of the masks. `None` stands for no entries."""
+    present = [mask for mask in masks if mask is not None]
+    if len(present) <= 1:
+        return present[0] if present else None
+    return reduce(or_, present).smallest()
+
+
+def minus(mask: EntryMask | None, other: EntryMask | None) -> EntryMask | None:
+    """Return the entries of `mask` that are not in `other`."""
+    if mask is None or other is None:
+        return mask
+    return None if other.whole or other is mask else (mask & ~other).smallest()

@@ -31,13 +31,13 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def placement(tensor: Tensor) -> tuple[Any, ...]:
-    """Return a key that is equal for tensors of one shape whose local entries correspond."""
+    """Return `(mesh, *placements)` for a sharded tensor, and `()` for any other."""
     sharded: Any = tensor
     return (sharded.device_mesh, *sharded.placements) if is_sharded(tensor) else ()
 
 
 def shard_like(whole: Tensor, tensor: Tensor) -> Tensor:
-    """Cut this rank's part, without communication, from a tensor that broadcasts to `tensor`."""
+    """Return this rank's part of `whole`, which broadcasts to `tensor`. Nothing is sent."""
     if not is_sharded(tensor):
         return whole.to(tensor.device)
     from torch.distributed.tensor import Replicate, distribute_tensor

@@ -29,7 +29,7 @@ class Slot:
         return self._at(*self.places[0])
 
     def tensors(self) -> list[Tensor]:
-        """Return each distinct tensor in the slot: several, if a load has untied the places."""
+        """Return each distinct tensor in the slot: several if a load has untied tied weights."""
         if len(self.places) == 1:
             return [self.get()]
         return list({id(t): t for t in (self._at(*place) for place in self.places)}.values())

@@ -1,6 +1,6 @@
 """Keep entries still under any optimizer: `freeze`, `prune` and `ablate`."""
 
 from gradwire.holding.hold import Hold, ablate, freeze, prune
-from gradwire.holding.keeper import held
+from gradwire.holding.registry import held
 
 __all__ = ["Hold", "ablate", "freeze", "held", "prune"]

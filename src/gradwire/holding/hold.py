@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradwire.core.entry_mask import EntryMask
+from gradwire.core.entry_mask import EntryMask, minus
 from gradwire.core.errors import GradwireError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
 from gradwire.core.slots import Slot, slots
-from gradwire.holding import keeper, loading, momentum, saving, strays
-from gradwire.holding.record import Claim, Kind, Record
-from gradwire.holding.stash import Stash, minus
+from gradwire.holding import loading, momentum, registry, state_dict
+from gradwire.holding.copy_detection import warn_of_moved
+from gradwire.holding.held_parameter import Claim, HeldParameter, Kind
+from gradwire.holding.saved_values import SavedValues
 from gradwire.selection import Region, resolve
 
 
@@ -23,7 +24,7 @@ class Hold(Handle):
     def __init__(self, model: nn.Module, region: Region, kind: Kind) -> None:
         super().__init__()
         self._model, self._claim = unwrap(model), Claim(kind)
-        self._searched = self._begun = False
+        self._searched_for_optimizers = self._begun = False
         self.update(region)
         self._begun = True
 
@@ -36,7 +37,7 @@ class Hold(Handle):
         with self._changing("update"):
             moved = self._moved()
             self._hold(resolve(self._model, region))
-        strays.warn_of(moved)
+        warn_of_moved(moved)
 
     def remove(self) -> None:
         """Let every entry go, as `update` does. Calling it again does nothing."""
@@ -45,12 +46,12 @@ class Hold(Handle):
                 moved = self._moved()
                 self._hold({}, removing=True)
                 super().remove()
-            strays.warn_of(moved)
+            warn_of_moved(moved)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the region, and of an ablation's values, for `torch.save`."""
         with self._changing("state_dict"):
-            return saving.dump(self._model, self._claim)
+            return state_dict.dump(self._model, self._claim)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Hold what a hold of the same kind held. The model's own state may load before or after.
@@ -59,7 +60,7 @@ class Hold(Handle):
             GradwireError: If the state is from another model, kind of hold or format version.
         """
         with self._changing("load_state_dict"):
-            self._hold(*saving.parse(self._model, self._claim.kind, state))
+            self._hold(*state_dict.parse(self._model, self._claim.kind, state))
 
     @contextmanager
     def dense_gradients(self) -> Iterator[dict[str, Tensor]]:
@@ -71,87 +72,92 @@ class Hold(Handle):
         """
         dense: dict[str, Tensor] = {}
 
-        def read(record: Record, grad: Tensor) -> None:
-            found = (places[place] for place in record.places if place in places)
-            dense[next(found, record.name)] = grad.detach().clone()
+        def read(parameter: HeldParameter, grad: Tensor) -> None:
+            found = (places[place] for place in parameter.places if place in places)
+            dense[next(found, parameter.name)] = grad.detach().clone()
 
         with self._changing("dense_gradients"):
-            if self._claim.reader:
+            if self._claim.read_dense:
                 raise GradwireError(
                     "This hold is already inside dense_gradients(). Do not nest it."
                 )
             places = {place: slot.name for slot in slots(self._model) for place in slot.places}
-            self._claim.reader = read
-            for record in self._records():
-                record.fresh = False
-                record.derive()
+            self._claim.read_dense = read
+            for parameter in self._parameters():
+                parameter.has_new_gradient = False
+                parameter.combine_claims()
         try:
             yield dense
         finally:
-            for record in (records := self._records()):
-                record.show_grad()
-            self._claim.reader = None
-            for record in records:
-                record.derive()
-                record.mask_grad()
+            for parameter in (parameters := self._parameters()):
+                parameter.report_dense_gradient()
+            self._claim.read_dense = None
+            for parameter in parameters:
+                parameter.combine_claims()
+                parameter.mask_gradient()
 
     @contextmanager
     def _changing(self, method: str) -> Iterator[None]:
         if not self.active:
             raise GradwireError(f"Cannot call {method}() on a hold that was removed. Hold again.")
-        with keeper.changing(self._model):
+        with registry.changing(self._model, self._claim):
             yield
 
-    def _records(self) -> list[Record]:
-        return [record for record in keeper.records() if self._claim in record.claims]
+    def _parameters(self) -> list[HeldParameter]:
+        return list(self._claim.parameters)
 
     def _moved(self) -> list[str]:
-        return [r.name for r in self._records() if r.held and r.witness.moved(r.tensor, r.held)]
+        """Name the parameters whose held entries an optimizer of copies has moved."""
+        held = self._claim.parameters
+        return [p.name for p in held if p.held and p.copy_detector.has_moved(p.tensor, p.held)]
 
     def _hold(
         self,
-        covers: Mapping[Slot, EntryMask],
-        saved: Mapping[Slot, list[Stash]] | None = None,
+        masks: Mapping[Slot, EntryMask],
+        saved: Mapping[Slot, list[SavedValues]] | None = None,
         removing: bool = False,
     ) -> None:
-        """Replace the claim's covers. `saved` is given, if only empty, to resume a saved hold."""
-        self._check(covers, removing)
-        wanted: dict[Record, Slot | None] = {keeper.enrol(slot): slot for slot in covers}
-        wanted |= {record: None for record in self._records() if record not in wanted}
+        """Hold `masks` instead. `saved` is not `None` when they come from `load_state_dict`."""
+        self._check(masks, removing)
+        wanted: dict[HeldParameter, Slot | None] = {registry.register(slot): slot for slot in masks}
+        wanted |= {parameter: None for parameter in self._parameters() if parameter not in wanted}
         released = []
-        for record, slot in wanted.items():
-            record.show_grad()
-            pruned = record.pruned
+        for parameter, slot in wanted.items():
+            parameter.report_dense_gradient()
+            pruned = parameter.pruned
             given = saved.get(slot, ()) if saved and slot else ()
             if slot and not self._begun:
-                record.withheld.take(self._claim, record.tensor.grad, covers[slot])
-            record.set(self._claim, covers[slot] if slot else None, given)
+                parameter.pending_gradient.save(self._claim, parameter.tensor.grad, masks[slot])
+            parameter.set_claim(self._claim, masks[slot] if slot else None, given)
             if removing:
-                record.withheld.give(self._claim, record.tensor, list(record.claims.items()))
-            record.mask_grad()
-            record.witness.forget()
+                parameter.pending_gradient.restore(
+                    self._claim, parameter.tensor.grad, parameter.claims
+                )
+            parameter.mask_gradient()
+            parameter.copy_detector.reset()
             if (
                 self._claim.kind == "prune"
-                and record.fits
-                and (free := minus(pruned, record.pruned))
+                and parameter.fits
+                and (free := minus(pruned, parameter.pruned))
             ):
                 if saved is None:
-                    released.append((record.tensor, free))
-                    record.loaded = None
+                    released.append((parameter.tensor, free))
+                    parameter.loaded = None
                 else:
-                    loading.give_back(record, free)
+                    loading.restore_loaded(parameter, free)
         if released:
-            momentum.clear(released, search=not self._searched)
-            self._searched = True
+            momentum.clear(released, search=not self._searched_for_optimizers)
+            self._searched_for_optimizers = True
 
-    def _check(self, covers: Mapping[Slot, EntryMask], removing: bool) -> None:
+    def _check(self, masks: Mapping[Slot, EntryMask], removing: bool) -> None:
+        """Raise, before anything has changed, if the hold cannot change to `masks`."""
         ablating = self._claim.kind == "ablate"
         if ablating or not removing:
-            for record in [*self._records(), *filter(None, map(keeper.find, covers))]:
-                record.check()
-                if ablating and record.successors():  # its values would have nowhere to go
-                    raise record.reparametrized()
-        for slot in covers:
+            for parameter in [*self._parameters(), *filter(None, map(registry.find, masks))]:
+                parameter.check_shape()
+                if ablating and parameter.successors():  # its values would have nowhere to go
+                    raise parameter.reparametrized_error()
+        for slot in masks:
             if ablating and slot.get().is_meta:
                 raise GradwireError(
                     f"Parameter {slot.name!r} is on the meta device, so it has no values to give "
@@ -168,8 +174,8 @@ class Hold(Handle):
         return _removed, (self._claim.kind,)
 
     def __repr__(self) -> str:
-        covers = [record.claims[self._claim] for record in self._records()]
-        held = f"{sum(cover.count() for cover in covers):,} entries of {len(covers)} parameters"
+        masks = [parameter.claims[self._claim] for parameter in self._parameters()]
+        held = f"{sum(mask.count() for mask in masks):,} entries of {len(masks)} parameters"
         return f"<Hold: {self._claim.kind}, {held if self.active else 'removed'}>"
 
 

@@ -1,53 +1,68 @@
-"""What a checkpoint means for entries that are held at zero.
+"""What loading a checkpoint means for entries that are held at zero.
 
-Its values there are set aside, and an ablation gives those back. But a checkpoint that was saved
-under the ablation has zeros there, which must not replace the real values. One layer cannot tell
-(its biases may well be zero), so each ablation decides once the whole load is over.
+The checkpoint's values there are set aside, and an ablation gives those back. But a checkpoint that
+was saved under the ablation has zeros there, which must not replace the real values. One layer
+cannot tell (its biases may well be zero), so each ablation decides once the whole load is over.
+PyTorch does not announce that, so whatever next uses a hold calls `finish_loads` first.
 """
 
-from collections.abc import Iterable
+from weakref import WeakSet
 
 from gradwire.core import entries
-from gradwire.core.entry_mask import EntryMask
+from gradwire.core.entry_mask import EntryMask, minus, union
 from gradwire.core.shards import gathered
-from gradwire.holding.record import Claim, Record
-from gradwire.holding.stash import Stash, minus, union
+from gradwire.holding.held_parameter import Claim, HeldParameter
+from gradwire.holding.saved_values import SavedValues
+
+# By the id of the object that identifies a load, which is kept here so that the id stays its own.
+_unfinished: dict[int, tuple[object, WeakSet[HeldParameter]]] = {}
 
 
-def receive(record: Record, load: object) -> None:
-    """Set aside what `load` has just put in the entries that must be zero, and zero them."""
-    if record.zeros and record.fits and not record.tensor.is_meta:
-        record.loaded = Stash.take(gathered(record.tensor.detach()), record.zeros)
-        record.load = load
-        record.zero()
+def set_aside_loaded(parameter: HeldParameter, load: object | None) -> None:
+    """Save what has just been put in the entries that must be zero, and zero them.
+
+    `load` identifies the call of `load_state_dict`. It is `None` for an assigned parameter.
+    """
+    if parameter.zeros and parameter.fits and not parameter.tensor.is_meta:
+        parameter.loaded = SavedValues.take(gathered(parameter.tensor.detach()), parameter.zeros)
+        _unfinished.setdefault(id(load), (load, WeakSet()))[1].add(parameter)
+        parameter.zero()
 
 
-def settle(records: Iterable[Record], ongoing: object | None = None) -> None:
+def finish_loads(ongoing: object | None = None) -> None:
     """Decide what the ablations will give back, after each load but the `ongoing` one."""
-    waiting = [r for r in records if r.load is not None and r.load is not ongoing]
-    replaced: set[Claim] = set()
-    for record in waiting:
-        if record.loaded and record.ablated:
-            whole = record.loaded.over()
-            for claim, cover in record.claims.items():
-                if claim.kind == "ablate" and Stash.take(whole, cover).values.any():
-                    replaced.add(claim)
-    for record in waiting:
-        record.load = None
-        if record.loaded and record.saved and record.ablated:
-            claims = record.claims.items()
-            kept = union(
-                c for claim, c in claims if claim.kind == "ablate" and claim not in replaced
-            )
-            whole = record.loaded.over()
-            if kept:
-                whole = Stash.take(record.saved.over(), kept).over(whole)
-            record.saved = Stash.take(whole, record.ablated)
-        if not record.pruned:
-            record.loaded = None
+    over = [key for key in _unfinished if ongoing is None or key != id(ongoing)]
+    parameters = {p for key in over for p in _unfinished[key][1] if p.places}
+    got_values = {claim for parameter in parameters for claim in _ablations_with_values(parameter)}
+    for parameter in parameters:
+        if parameter.loaded and parameter.saved and parameter.ablated:
+            values = parameter.loaded.to_full()
+            claims = parameter.claims.items()
+            if kept := union(m for c, m in claims if c.kind == "ablate" and c not in got_values):
+                values = SavedValues.take(parameter.saved.to_full(), kept).to_full(values)
+            parameter.saved = SavedValues.take(values, parameter.ablated)
+        if not parameter.pruned:
+            parameter.loaded = None
+    for key in over:
+        del _unfinished[key]
 
 
-def give_back(record: Record, released: EntryMask) -> None:
-    """Give a checkpoint's values to entries that were zeroed only because its mask came later."""
-    if record.loaded and (free := minus(released, record.zeros)):
-        entries.assign_(record.tensor, free, record.loaded.over())
+def _ablations_with_values(parameter: HeldParameter) -> list[Claim]:
+    """List the ablations for which the checkpoint had a non-zero entry in this parameter."""
+    if not (parameter.loaded and parameter.ablated):
+        return []
+    values = parameter.loaded.to_full()
+    return [
+        claim
+        for claim, mask in parameter.claims.items()
+        if claim.kind == "ablate" and SavedValues.take(values, mask).values.any()
+    ]
+
+
+def restore_loaded(parameter: HeldParameter, released: EntryMask) -> None:
+    """Give the checkpoint's values to entries that its own saved hold turns out not to prune.
+
+    They were zeroed only because the model's state was loaded before the hold's.
+    """
+    if parameter.loaded and (free := minus(released, parameter.zeros)):
+        entries.assign_(parameter.tensor, free, parameter.loaded.to_full())

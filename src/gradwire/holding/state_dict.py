@@ -9,30 +9,30 @@ from torch import Tensor, nn
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError, suggest
 from gradwire.core.slots import Slot, slots
-from gradwire.holding.keeper import find
-from gradwire.holding.record import Claim, Kind
-from gradwire.holding.stash import Stash, shape_for
+from gradwire.holding.held_parameter import Claim, Kind
+from gradwire.holding.registry import find
+from gradwire.holding.saved_values import SavedValues, values_shape
 
 VERSION = 1
 
 
 def dump(model: nn.Module, claim: Claim) -> dict[str, Any]:
-    """Describe a hold: for each parameter its cover, and for an ablation the values too."""
+    """Describe a hold: for each parameter its mask, and for an ablation the values too."""
     parameters = {}
     for slot in slots(model):
-        if (record := find(slot)) and (cover := record.claims.get(claim)):
-            flags = None if cover.flags is None else cover.flags.to("cpu", copy=True)
-            item: dict[str, Any] = {"shape": list(cover.shape), "dim": cover.dim, "flags": flags}
-            if claim.kind == "ablate" and record.saved:
-                item["values"] = Stash.take(record.saved.over(), cover).values.cpu()
+        if (held := find(slot)) and (mask := held.claims.get(claim)):
+            flags = None if mask.flags is None else mask.flags.to("cpu", copy=True)
+            item: dict[str, Any] = {"shape": list(mask.shape), "dim": mask.dim, "flags": flags}
+            if claim.kind == "ablate" and held.saved:
+                item["values"] = SavedValues.take(held.saved.to_full(), mask).values.cpu()
             parameters[slot.name] = item
     return {"version": VERSION, "kind": claim.kind, "parameters": parameters}
 
 
 def parse(
     model: nn.Module, kind: Kind, state: object
-) -> tuple[dict[Slot, EntryMask], dict[Slot, list[Stash]]]:
-    """Check a saved hold against a model, and return copies of its covers and values."""
+) -> tuple[dict[Slot, EntryMask], dict[Slot, list[SavedValues]]]:
+    """Check a saved hold against a model, and return copies of its masks and values."""
     if not (
         isinstance(state, Mapping)
         and isinstance(state.get("version"), int)
@@ -50,8 +50,8 @@ def parse(
             "Load it into a hold of its own kind."
         )
     by_name = {name: slot for slot in slots(model) for name in slot.names}
-    covers: dict[Slot, EntryMask] = {}
-    values: dict[Slot, list[Stash]] = {}
+    masks: dict[Slot, EntryMask] = {}
+    values: dict[Slot, list[SavedValues]] = {}
     for name, item in state["parameters"].items():
         if name not in by_name:
             raise GradwireError(
@@ -59,18 +59,18 @@ def parse(
                 f"model that it was saved from.{suggest(str(name), by_name)}"
             )
         slot = by_name[name]
-        cover = _cover(name, item, tuple(slot.get().shape))
-        covers[slot] = covers[slot] | cover if slot in covers else cover
+        mask = _parse_mask(name, item, tuple(slot.get().shape))
+        masks[slot] = masks[slot] | mask if slot in masks else mask
         if kind == "ablate":
             if not (
-                isinstance(kept := item.get("values"), Tensor) and kept.shape == shape_for(cover)
+                isinstance(kept := item.get("values"), Tensor) and kept.shape == values_shape(mask)
             ):
                 raise _damaged(name)
-            values.setdefault(slot, []).append(Stash(cover, kept.detach()))
-    return covers, values
+            values.setdefault(slot, []).append(SavedValues(mask, kept.detach()))
+    return masks, values
 
 
-def _cover(name: str, item: object, shape: tuple[int, ...]) -> EntryMask:
+def _parse_mask(name: str, item: object, shape: tuple[int, ...]) -> EntryMask:
     if not (isinstance(item, Mapping) and isinstance(item.get("shape"), list | tuple)):
         raise _damaged(name)
     if tuple(item["shape"]) != shape:
