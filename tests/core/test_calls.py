@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.core.calls import Depth, intercept
+from gradwire.core.calls import Depth, has_foreign_forward, intercept
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
 
@@ -57,6 +57,20 @@ def test_another_librarys_forward_stays_whether_it_came_before_or_after():
     assert module("") == "><"
 
 
+def test_another_library_can_take_its_later_forward_away_before_or_after_we_leave():
+    for ours_leaves_first in (False, True):
+        module = nn.Identity()
+        undo = intercept(module, appending("a"), 0)
+        found = module.forward
+        module.forward = lambda text, found=found: found(text + ">")
+        if ours_leaves_first:
+            undo()
+        module.forward = found
+        assert module("") == ("" if ours_leaves_first else "a")
+        undo()
+        assert module("") == copy.deepcopy(module)("") == ""
+
+
 def test_a_copy_made_through_another_wrapper_is_plain():
     module = nn.Identity()
     intercept(module, appending("a"), 0)
@@ -72,3 +86,12 @@ def test_torchscript_is_refused_with_the_alternative():
     with pytest.raises(gw.GradwireError, match="deep copy"):
         torch.jit.script(model)
     assert torch.jit.script(copy.deepcopy(model))(torch.ones(1)) == 1
+
+
+def test_another_librarys_forward_is_noticed():
+    ours, theirs = nn.Identity(), nn.Identity()
+    theirs.forward = torch.neg
+    for _ in ("plain", "intercepted"):
+        assert has_foreign_forward(theirs) and not has_foreign_forward(ours)
+        for module in (ours, theirs):
+            intercept(module, lambda proceed, *call: proceed(*call), 0)

@@ -1,5 +1,7 @@
 import contextlib
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -7,10 +9,10 @@ from torch import nn, optim
 
 import gradwire as gw
 from gradwire.core.entry_mask import EntryMask
-from gradwire.core.optimizer_hooks import keep_still
+from gradwire.core.optimizer_hooks import keep_still, observe_steps
 
 MASK = torch.tensor([[True, False, True], [False, False, True]])
-COVERS = {
+MASKS = {
     "whole": EntryMask((2, 3)),
     "columns": EntryMask((2, 3), 1, MASK[0]),
     "entries": EntryMask((2, 3), None, MASK),
@@ -42,10 +44,10 @@ def step(layer, optimizer, log=None):
     optimizer.step(closure)
 
 
-@pytest.mark.parametrize("form", COVERS)
+@pytest.mark.parametrize("form", MASKS)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_entries_and_their_state_stay(kind, form):
-    layer, cover = nn.Linear(3, 2, bias=False), COVERS[form]
+    layer, cover = nn.Linear(3, 2, bias=False), MASKS[form]
     weight, mask = layer.weight, cover.mask().expand(2, 3)
     step(layer, optimizer := OPTIMIZERS[kind](layer.parameters()))
     before = {"weight": weight.detach().clone(), **copy.deepcopy(optimizer.state[weight])}
@@ -61,7 +63,7 @@ def test_entries_and_their_state_stay(kind, form):
 
 def test_state_made_in_that_step_starts_at_zero():
     layer = nn.Linear(3, 2, bias=False)
-    with still(lambda ids: [(layer.weight, COVERS["entries"])]):
+    with still(lambda ids: [(layer.weight, MASKS["entries"])]):
         step(layer, optimizer := OPTIMIZERS["adam"](layer.parameters()))
     for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"):
         assert torch.equal(optimizer.state[layer.weight][key] == 0, MASK)
@@ -81,10 +83,52 @@ def test_with_holds():
     step(layer, optimizer := OPTIMIZERS["adam"](layer.parameters()))
     start = layer.weight.detach().clone()
     with (
-        still(lambda ids: [(layer.weight, COVERS["entries"])]),
+        still(lambda ids: [(layer.weight, MASKS["entries"])]),
         gw.prune(layer, gw.in_features("", 0)),
         gw.freeze(layer, gw.out_features("", 0)),
     ):
         step(layer, optimizer)
     assert not layer.weight[:, 0].any()
     assert (layer.weight == start)[:, 1:].tolist() == [[True, True], [False, True]]
+
+
+class Observer:
+    def __init__(self, weight):
+        self.weight, self.log = weight, []
+
+    def before_update(self, optimizer):
+        self.log.append("before")
+        self.before = self.weight.detach().clone()
+
+    def after_step(self, optimizer):
+        self.log.append((self.weight == self.before).tolist())
+
+
+class CallsSuper(optim.LBFGS):
+    def step(self, closure):
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.LBFGS, CallsSuper])
+def test_an_observer_is_told_once_and_sees_guarded_entries_back(kind):
+    layer = nn.Linear(3, 2, bias=False)
+    undo = observe_steps(observer := Observer(layer.weight))
+    with still(lambda ids: [(layer.weight, MASKS["entries"])]):
+        step(layer, kind(layer.parameters(), lr=0.1), observer.log)
+    undo()
+    assert observer.log[:2] == ["closure", "before"]
+    assert [entry for entry in observer.log[2:] if entry != "closure"] == [MASK.tolist()]
+
+
+def test_the_hooks_go_with_their_owner_and_do_not_keep_it_alive():
+    from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+
+    gc.collect()
+    before, owner = len(hooks), Observer(torch.ones(1))
+    keep_still(lambda ids, owner=owner: [], owner)
+    observe_steps(owner, owner)
+    assert hooks
+    reference = weakref.ref(owner)
+    del owner
+    gc.collect()
+    assert reference() is None and len(hooks) == before

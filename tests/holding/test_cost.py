@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -107,3 +108,15 @@ def test_a_small_hold_keeps_only_its_own_entries_of_a_pending_gradient(hold, sca
         mask_bytes = 256 * 256 if scattered else 0
         assert tensor_bytes() - before < mask_bytes + 4000
     assert torch.equal(layer.weight.grad, expected)
+
+
+def test_a_model_that_was_held_is_freed_without_the_garbage_collector():
+    model = layers(1)
+    gc.disable()
+    try:
+        gw.ablate(model, "").remove()
+        reference = weakref.ref(model[0])
+        del model
+        assert reference() is None
+    finally:
+        gc.enable()

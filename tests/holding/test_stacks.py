@@ -44,13 +44,18 @@ STACKS = {
     "fp16, fused": (lambda model: model, {"dtype": torch.float16, "fused": True}),
     "checkpoint": (lambda model: lambda x: checkpoint(model, x, use_reentrant=False), {}),
     "reentrant": (lambda model: lambda x: checkpoint(model, x, use_reentrant=True), {}),
+}
+COMPILED = {
     "aot_eager, bf16": (compiled("aot_eager"), {"dtype": torch.bfloat16}),
     "inductor": (compiled("inductor"), {}),
 }
+STACKS |= COMPILED
 
 
 @pytest.mark.parametrize(("hold", "early"), [(gw.freeze, True), (gw.prune, False)])
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize(
+    "stack", [pytest.param(name, marks=[pytest.mark.slow] * (name in COMPILED)) for name in STACKS]
+)
 def test_stack(stack, hold, early):
     torch.compiler.reset()
     wrap, options = STACKS[stack]
@@ -66,6 +71,7 @@ def test_stack(stack, hold, early):
     assert not torch.equal(model[0].bias[2:], s.mlp()[0].bias[2:])
 
 
+@pytest.mark.slow
 def test_one_compilation_however_the_mask_changes():
     torch.compiler.reset()
     graphs, model = [], s.mlp()
@@ -78,6 +84,7 @@ def test_one_compilation_however_the_mask_changes():
     assert forward(s.batch()).all() and len(graphs) == 1
 
 
+@pytest.mark.slow
 def test_a_compiled_step_with_its_backward_and_optimizer():
     torch.compiler.reset()
     model, reference = s.mlp(), s.mlp()
@@ -110,6 +117,7 @@ def test_ablating_inside_autocast_drops_its_cached_weights():
         assert torch.equal(model(s.batch()), before)
 
 
+@pytest.mark.slow
 def test_trainer(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -147,6 +155,7 @@ def test_trainer(tmp_path):
     assert torch.equal(units[:, :2], start[names[1]][:, :2])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 @pytest.mark.parametrize("inside", [False, True], ids=["before fit", "in training_step"])
 def test_lightning(inside, tmp_path):

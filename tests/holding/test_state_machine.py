@@ -2,6 +2,7 @@
 
 import gc
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -129,6 +130,7 @@ class Holds(RuleBasedStateMachine):
             handle.remove()
 
 
+@pytest.mark.slow
 def test_holds_follow_the_rules():
     gc.freeze()  # each new hold may search the heap for optimizers: keep other tests' out of it
     try:

@@ -82,6 +82,7 @@ class _Attribute:
             else:
                 continue
             self.patches.remove(patch)
+            patch.value = ABSENT  # a wrapper refers to its patch, and that cycle holds the target
 
 
 # Weak, so that a patched instance can be collected. Its wrappers and undos keep the entry alive.

@@ -1,6 +1,6 @@
 import torch
 
-from gradwire.core.private.scaling import scale_of, start_scaler
+from gradwire.torch_compat.amp import scale_of, start_scaler
 
 
 def test_the_scale_is_live():

@@ -5,25 +5,23 @@ import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from gradwire.core.private.replacement import ASSIGN, CONVERT, LOAD, is_fsdp_managed, reshard
 from gradwire.core.shards import is_sharded
+from gradwire.torch_compat.fsdp import SETATTR, is_fsdp_managed, is_fsdp_unit, reshard
+
+
+@pytest.mark.slow
+def test_fsdp_units_are_recognised():
+    # `fully_shard` gives a module a class made in this way.
+    unit = type("FSDPLinear", (FSDPModule, nn.Linear), {})
+    assert is_fsdp_unit(object.__new__(unit))
+    assert not is_fsdp_unit(nn.Linear(1, 1))
 
 
 def model():
     return nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
-
-
-def test_conversions_and_loads_go_through_the_instance():
-    net, converted, loads = model(), [], []
-    for layer in net:
-        vars(layer)[CONVERT] = converted.append
-        vars(layer)[LOAD] = lambda state, prefix, *args: loads.append((prefix, args[2]))
-    net.double().to_empty(device="cpu")
-    missing = net.load_state_dict(net.state_dict()).missing_keys
-    assert len(converted) == 4 and [prefix for prefix, _ in loads] == ["0.", "1."]
-    assert all(keys is missing for _, keys in loads)
 
 
 @pytest.fixture
@@ -34,11 +32,12 @@ def mesh(monkeypatch):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_fully_shard_announces_its_parameters_and_can_be_resharded(mesh):
     from torch.distributed.fsdp import fully_shard
 
     net, seen = model(), []
-    vars(net[0])[ASSIGN] = partial(nn.Module.__setattr__, net[0])
+    vars(net[0])[SETATTR] = partial(nn.Module.__setattr__, net[0])
     with register_module_parameter_registration_hook(
         lambda module, _, p: seen.append((module, is_sharded(p), is_fsdp_managed(module)))
     ):

@@ -1,10 +1,12 @@
+import pytest
 from transformers import Trainer
 
-from gradwire.core.private.trainer import model_columns
+from gradwire.torch_compat.hf_trainer import model_columns
 from tests.integrations import reference
 from tests.integrations.support import arguments
 
 
+@pytest.mark.slow
 def test_model_columns_are_those_that_reach_the_collator(tmp_path):
     row = dict.fromkeys(["input_ids", "position_ids", "label", "target", "text"], 0)
     options = arguments(tmp_path, label_names=["target"])

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from gradwire.core.private.optimizers import has_step_hooks, stepping, uncompiled
+from gradwire.torch_compat.optimizers import has_step_hooks, stepping_optimizers
 
 
 def sgd():
@@ -10,8 +10,8 @@ def sgd():
 
 def test_steps_in_progress_are_on_the_stack():
     outer, inner, seen = sgd(), sgd(), []
-    outer.step(lambda: inner.step(lambda: seen.extend(stepping())))
-    assert seen == [inner, outer] and not stepping()
+    outer.step(lambda: inner.step(lambda: seen.extend(stepping_optimizers())))
+    assert seen == [inner, outer] and not stepping_optimizers()
 
 
 def test_an_optimizers_own_hooks_are_seen():
@@ -20,9 +20,3 @@ def test_an_optimizers_own_hooks_are_seen():
         with register(lambda *_: None):
             assert has_step_hooks(optimizer)
         assert not has_step_hooks(optimizer)
-
-
-def test_dynamo_stays_out():
-    traced = uncompiled(lambda: torch.compiler.is_compiling())
-    run = torch.compile(lambda x: x + traced(), backend="eager")
-    assert run(torch.zeros(())) == 0

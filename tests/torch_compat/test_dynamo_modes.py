@@ -1,0 +1,69 @@
+import gc
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from gradwire.torch_compat.dynamo import trace_time_constant
+from gradwire.torch_compat.dynamo_modes import patch_dynamo, show_every_op
+
+seen = []
+
+
+@trace_time_constant
+def _note(name):
+    seen.append(name)
+
+
+class Listening(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if torch.compiler.is_dynamo_compiling():
+            _note(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def _assign(x):
+    x[0] = 1
+    return x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (_assign, "__setitem__"),
+        (lambda x: torch.stack([*x]), "unbind"),
+        (lambda x: abs(x), "abs"),
+        (lambda x: x.T, "permute"),
+        (lambda x: x.mT, "transpose"),
+        (lambda x: x.data, "detach"),
+        (lambda x: F.pad(x, (1, 1)), "pad"),
+    ],
+)
+def test_dynamo_shows_a_mode_every_op(function, name):
+    torch.compiler.reset()
+    seen.clear()
+    undo = show_every_op(Listening)
+    patch_dynamo()
+    x = torch.randn(2, 2)
+    expected, given = function(x.clone()), x.clone()
+    with Listening():
+        found = torch.compile(function, fullgraph=True, backend="eager")(given)
+    undo()
+    assert name in seen and torch.equal(found, expected)
+
+
+@pytest.mark.slow
+def test_the_patches_go_with_their_owner():
+    from torch._dynamo.variables import TensorVariable
+
+    gc.collect()
+    patch_dynamo()  # in case a model of another test is still attached
+    before, owner = dict(vars(TensorVariable)), Listening()
+    show_every_op(Listening, owner)
+    patch_dynamo()
+    assert "method_attr_mT" in vars(TensorVariable)
+    del owner
+    gc.collect()
+    assert vars(TensorVariable) == before
