@@ -59,12 +59,14 @@ def run(
     output = kernel.forward(x, *[None if p is None else p.detach() for p in (weight, bias)])
     if not any(p is not None and p.requires_grad for p in (weight, bias)):
         return output
-    function = _TracedParameterGrads if execution.traced else _EagerParameterGrads
-    result: Tensor = function.apply(output, x, weight, bias, kernel, hook_for((), output))
+    hook = hook_for((), output)
+    result: Tensor = _ParameterGrads.apply(output, x, weight, bias, kernel, hook, execution.traced)
     return result
 
 
-class _TracedParameterGrads(HookFunction):
+class _ParameterGrads(HookFunction):
+    """Passes the gradient on to `output`, and gives the kernel what the hook makes of it."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -74,48 +76,28 @@ class _TracedParameterGrads(HookFunction):
         bias: Tensor | None,
         kernel: ops.Kernel,
         hook: GradHook,
+        traced: bool,
     ) -> Tensor:
-        _save_operands(ctx, x, weight, bias, kernel, hook)
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        x, weight, _ = ctx.saved_tensors
-        return grad, None, *_parameter_grads(ctx, x, weight, grad), None, None
-
-
-class _EagerParameterGrads(HookFunction):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, *operands: Any) -> Tensor:
-        _save_operands(ctx, *operands)
+        ctx.kernel, ctx.hook, ctx.traced = kernel, hook, traced
+        ctx.needs = (weight.requires_grad, bias is not None and bias.requires_grad)
+        ctx.save_for_backward(x, weight, bias)
+        if traced:
+            return output.clone()
         ctx.set_materialize_grads(False)
         return output.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Grads:
         if grad is None:
-            return (None,) * 6
-        x, weight, bias = ctx.saved_tensors
-        grads = _parameter_grads(ctx, x, weight, grad)
-        if not (torch.is_grad_enabled() and x.requires_grad):
-            return grad, None, *grads, None, None
+            return (None,) * 7
+        kernel, (x, weight, bias) = ctx.kernel, ctx.saved_tensors
+        grads = kernel.gradients(*kernel.prepare(x, ctx.hook(grad)), tuple(weight.shape), ctx.needs)
+        if ctx.traced or not (torch.is_grad_enabled() and x.requires_grad):
+            return grad, None, *grads, None, None, None
         # For a second derivative, the input's gradient must depend on the real weight.
         operands = [x.view_as(x), weight, bias]
-        if ctx.kernel.autocasts:
+        if kernel.autocasts:
             operands = [None if t is None else t.to(grad.dtype) for t in operands]
-        output = ctx.kernel.forward(*operands)
+        output = kernel.forward(*operands)
         (grad_x,) = torch.autograd.grad(output, operands[0], grad, create_graph=True)
-        return None, grad_x, *grads, None, None
-
-
-def _save_operands(
-    ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: ops.Kernel, hook: GradHook
-) -> None:
-    ctx.kernel, ctx.hook = kernel, hook
-    ctx.needs = (weight.requires_grad, bias is not None and bias.requires_grad)
-    ctx.save_for_backward(x, weight, bias)
-
-
-def _parameter_grads(ctx: Any, x: Tensor, weight: Tensor, grad: Tensor) -> Grads:
-    kernel: ops.Kernel = ctx.kernel
-    return kernel.gradients(*kernel.prepare(x, ctx.hook(grad)), tuple(weight.shape), ctx.needs)
+        return None, grad_x, *grads, None, None, None
