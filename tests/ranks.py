@@ -109,8 +109,8 @@ def _return_from_rank(rank, work, folder):
         dist.destroy_process_group()
 
 
-def on_two_ranks(work):  # SHIM: mark the tests `two_ranks` instead
-    """Return what `work()`, a function at the top of a module, returns on each rank."""
+def on_two_ranks(work):
+    """For benchmarks: return what `work()`, which must pickle, returns on each rank."""
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_return_from_rank, (work, Path(folder)), nprocs=2)
         return [torch.load(Path(folder) / str(rank)) for rank in RANKS]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.edges.helpers import grads
+from tests.support import gradients
 
 pytestmark = pytest.mark.slow
 
@@ -35,9 +35,9 @@ def test_gradients_equal_a_hand_written_reversal_layer(example):
     labelled = example["Digits"](images, torch.randint(10, (batch,)))
     with model.critic.register_forward_pre_hook(lambda critic, args: Reversal.apply(*args)):
         example["both_losses"](model, labelled, unlabelled).backward()
-    want = grads(model)
+    want = gradients(model, missing_as_zero=False, clear=True)
     example["backward"](model, labelled, unlabelled, 0.7)
-    assert_close(grads(model), want, rtol=0, atol=0)
+    assert_close(gradients(model, missing_as_zero=False, clear=True), want, rtol=0, atol=0)
 
 
 def test_a_short_run_learns_each_labelled_domain(example, tmp_path, monkeypatch, capsys):

@@ -306,8 +306,8 @@ def test_nothing_is_read_from_the_device_before_a_report():
         model, x = mlp(activation=nn.ReLU), torch.randn(4, 32)
     watcher = gw.watch(model)
     train(model, squared(x), steps=3)
-    assert watcher._ledger.table.is_meta
-    assert [entry.series.is_meta for entry in watcher._ledger.history] == [True] * 3
+    assert watcher._history.table.is_meta
+    assert [entry.series.is_meta for entry in watcher._history.sampled] == [True] * 3
 
 
 def live_objects_and_bytes():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gradwire.cli import script
-from gradwire.cli.scout import Scout, say
+from gradwire.cli.model_discovery import ModelDiscovery, notify
 from gradwire.core.extras import MissingExtraError, require
 from gradwire.watching import Report
 
@@ -16,7 +16,7 @@ Outputs = list[tuple[Path | None, Callable[[Report], str]]]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run the command. The process then ends as the script's would."""
+    """Run the command. The process exits with the script's own status."""
     parser = argparse.ArgumentParser(prog="gradwire")
     watch = parser.add_subparsers(dest="command", required=True).add_parser(
         "watch",
@@ -41,10 +41,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         watch.exit(2, f"gradwire: cannot open {command[0]!r}: {error.strerror}.\n")
     except MissingExtraError as error:
         watch.exit(2, f"gradwire: --html: {error}\n")
-    if os.environ.get("RANK", "0") == "0":  # under torchrun, one rank speaks for all
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, only one rank reports
         outputs: Outputs = [(options.html, Report.to_html), (options.json, Report.to_json)]
         # Registered first, so it runs last: after the script's threads and its own exit handlers.
-        atexit.register(_finish, Scout(options.every), command[0], outputs, os.getpid())
+        atexit.register(
+            _report_at_exit, ModelDiscovery(options.every), command[0], outputs, os.getpid()
+        )
     script.run(source, command)
 
 
@@ -63,13 +65,13 @@ def _file(text: str) -> Path:
     return path
 
 
-@script.keeping_the_status()
-def _finish(scout: Scout, name: str, outputs: Outputs, pid: int) -> None:
+@script.keep_interrupt_status()
+def _report_at_exit(discovery: ModelDiscovery, name: str, outputs: Outputs, pid: int) -> None:
     if os.getpid() != pid:  # a child that the script forked
         return
-    reports = scout.reports()
+    reports = discovery.reports()
     if not reports:
-        say(f"{name} ran no backward pass through a torch.nn.Module, so there is no report.")
+        notify(f"{name} ran no backward pass through a torch.nn.Module, so there is no report.")
     for number, report in enumerate(reports, 1):
         for path, render in outputs:
             if path is not None:
@@ -93,6 +95,6 @@ def _write(path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     except OSError as error:
-        say(f"cannot write {path}: {error.strerror}.")
+        notify(f"cannot write {path}: {error.strerror}.")
     else:
-        say(f"wrote {path}")
+        notify(f"wrote {path}")

@@ -14,7 +14,7 @@ from types import ModuleType
 
 
 def run(source: bytes, argv: list[str]) -> None:
-    """Make the script the process's main program. What it raises is raised again."""
+    """Make the script the process's main program. Its exceptions propagate."""
     path = os.path.abspath(argv[0])
     main = ModuleType("__main__")
     loader = SourceFileLoader("__main__", path)
@@ -36,11 +36,11 @@ def run(source: bytes, argv: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def keeping_the_status() -> Iterator[None]:
+def keep_interrupt_status() -> Iterator[None]:
     """Let an exit handler import without losing the exit status of Ctrl-C.
 
-    CPython 3.11 remembers only whether the last source text that it ran was interrupted, and
-    `namedtuple` and `dataclass` run some.
+    CPython 3.11 exits by SIGINT only if the last source text that it ran was interrupted.
+    `namedtuple` and `dataclass` call `exec`, which resets that, so interrupt one more `exec`.
     """
     try:
         yield

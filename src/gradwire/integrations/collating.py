@@ -9,20 +9,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from gradwire.core.errors import RoutingError
-from gradwire.integrations.placement import Placement, locate
-from gradwire.integrations.routes import Source, read
+from gradwire.integrations.placement import TokenPlacement, locate
+from gradwire.integrations.route_sources import Source, read
 
 Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
 class Collator:
-    """Adds values of each row to the batch that `inner` makes. Workers can unpickle it.
+    """Calls the collator `inner`, then adds columns to its batch. It pickles, for workers.
 
     Attributes:
-        columns: The source of each key to add. A name that the rows lack is sought in the batch.
-        tokens: The input whose tokens a per-token column counts.
-        hidden: The columns that `inner` does not get, and that do not stay in its batch.
+        columns: The source of each key to add. A name that no row has is read from the batch.
+        tokens: The input whose tokens a per-token column lines up with.
+        hidden: The columns to remove, both from the rows that `inner` gets and from its batch.
         shown: If given, the only columns that `inner` gets.
     """
 
@@ -63,7 +63,7 @@ class Collator:
         return {key: row[key] for key in row if key in shown and key not in self.hidden}
 
     def _placed(
-        self, label: str, values: list[Tensor], placement: Placement | None, lengths: list[int]
+        self, label: str, values: list[Tensor], placement: TokenPlacement | None, lengths: list[int]
     ) -> Tensor:
         if not any(value.ndim for value in values):
             stacked = torch.stack(values)
@@ -111,6 +111,6 @@ def with_columns(collator: Collate, *columns: str, tokens: str = "input_ids") ->
     Args:
         collator: Makes a dict of tensors from a list of dicts, as Hugging Face collators do.
         columns: The names of the columns.
-        tokens: The column whose tokens the lists count.
+        tokens: The column of tokens that the lists line up with.
     """
     return Collator(collator, {column: column for column in columns}, tokens, columns)

@@ -4,15 +4,23 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torch.amp import GradScaler
+
 from gradwire.core.errors import GradwireError, RoutingError
 from gradwire.core.extras import require
 from gradwire.core.handles import Handle
 from gradwire.holding import Hold
-from gradwire.integrations.announcing import announce
-from gradwire.integrations.routes import Routes, Source, Sources, figures, unsupported
-from gradwire.integrations.surround import surround
+from gradwire.integrations.finding_log import log_new_findings
+from gradwire.integrations.route_sources import (
+    RouteSources,
+    Source,
+    Sources,
+    summary_scalars,
+    unsupported_parallelism,
+)
 from gradwire.routing import Router, Split
 from gradwire.selection import Where
+from gradwire.torch_compat.patching import wrap
 from gradwire.watching import Watcher, watch
 
 pl: Any = require("lightning.pytorch", "lightning")
@@ -20,8 +28,8 @@ pl: Any = require("lightning.pytorch", "lightning")
 __all__ = ["HoldCallback", "RouteCallback", "WatchCallback"]
 
 
-class _Logging(pl.Callback):  # type: ignore[misc]
-    """Attached for the length of `fit`, and logs as often as the trainer does."""
+class _LoggingCallback(pl.Callback):  # type: ignore[misc]
+    """A callback that logs `_scalars` as often as the trainer logs, and detaches after `fit`."""
 
     def __init__(self) -> None:
         self._undo = ExitStack()
@@ -30,8 +38,8 @@ class _Logging(pl.Callback):  # type: ignore[misc]
     def _scalars(self, trainer: Any) -> dict[str, float]:
         raise NotImplementedError
 
-    def _due(self, trainer: Any, last: int) -> bool:
-        """Whether a step that is logged lies between the batch's start and step `last`."""
+    def _is_logging_step(self, trainer: Any, last: int) -> bool:
+        """Whether `log_every_n_steps` is due between the start of this batch and step `last`."""
         every = trainer.log_every_n_steps
         return bool(every and last // every > self._step // every)
 
@@ -39,7 +47,7 @@ class _Logging(pl.Callback):  # type: ignore[misc]
         self._step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._due(trainer, trainer.global_step):
+        if self._is_logging_step(trainer, trainer.global_step):
             scalars = self._scalars(trainer)
             for logger in trainer.loggers:
                 logger.log_metrics(scalars, step=trainer.global_step - 1)
@@ -51,11 +59,11 @@ class _Logging(pl.Callback):  # type: ignore[misc]
         self._undo.close()
 
 
-def _scaler(trainer: Any) -> Any:
+def _scaler(trainer: Any) -> GradScaler | None:
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-class RouteCallback(_Logging):
+class RouteCallback(_LoggingCallback):
     """Run each `training_step` under `router.batch`, and log the router's summary.
 
     Each weight, flag or label is a key of the batch, a function of the batch, or one number. Its
@@ -81,8 +89,8 @@ class RouteCallback(_Logging):
         retain: Source | None = None,
     ) -> None:
         super().__init__()
-        self._given, self._routes = router, Routes(weights, silence, forget, retain)
-        self._figures: dict[str, float] = {}
+        self._given, self._routes = router, RouteSources(weights, silence, forget, retain)
+        self._summary: dict[str, float] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         if not callable(self._given):
@@ -97,14 +105,14 @@ class RouteCallback(_Logging):
             return
         for name in ("FSDPStrategy", "DeepSpeedStrategy"):
             if isinstance(trainer.strategy, getattr(pl.strategies, name)):
-                raise unsupported(name)
+                raise unsupported_parallelism(name)
         if not callable(self._given):  # now, since a `Tuner` trains before `on_fit_start`
             self._attach(trainer, pl_module, self._given)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if callable(self._given):
             routing = self._given(pl_module)
-            if isinstance(routing, Handle):  # anything else is refused next
+            if isinstance(routing, Handle):  # `_attach` refuses anything else
                 self._undo.callback(routing.remove)
             self._attach(trainer, pl_module, routing)
 
@@ -116,18 +124,19 @@ class RouteCallback(_Logging):
             with self._routes.batch(routing, batch):
                 return inner(batch, *args, **kwargs)
 
-        # The strategy's method is outside DDP and torch.compile, and runs again for each closure.
-        self._undo.callback(surround(trainer.strategy, "training_step", step))
+        # Patch the strategy, not the module: its method runs outside DDP and torch.compile, and
+        # again each time that an optimizer calls its closure.
+        self._undo.callback(wrap(trainer.strategy, "training_step", step))
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.loggers and self._due(trainer, trainer.global_step + 1):
-            self._figures = figures(self._router, _scaler(trainer))
+        if trainer.loggers and self._is_logging_step(trainer, trainer.global_step + 1):
+            self._summary = summary_scalars(self._router, _scaler(trainer))
 
     def _scalars(self, trainer: Any) -> dict[str, float]:
-        return self._figures
+        return self._summary
 
 
-class WatchCallback(_Logging):
+class WatchCallback(_LoggingCallback):
     """Watch the module during `fit`. Log each layer's figures, and each new finding as a warning.
 
     Args:
@@ -143,7 +152,7 @@ class WatchCallback(_Logging):
     def __init__(self, where: Where | None = None, *, every: int = 1) -> None:
         super().__init__()
         self._where, self._every = where, every
-        self._told: set[tuple[str, str]] = set()
+        self._logged: set[tuple[str, str]] = set()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         watcher = watch(pl_module, self._where, every=self._every, scaler=_scaler(trainer))
@@ -152,15 +161,15 @@ class WatchCallback(_Logging):
     def _scalars(self, trainer: Any) -> dict[str, float]:
         report = self.watcher.report()
         if trainer.is_global_zero:
-            announce(report, self._told)
+            log_new_findings(report, self._logged)
         return report.scalars()
 
 
 class HoldCallback(pl.Callback):  # type: ignore[misc]
     """Save a hold in each checkpoint, and load it from one.
 
-    A hold works under Lightning without this. It is for a region that `update` changes, and for
-    the values that an ablation is to give back.
+    A hold works under Lightning without this. Use it to save a region that `update` has
+    changed, or the original values that removing an ablation puts back.
 
     Args:
         hold: What `gw.freeze`, `gw.prune` or `gw.ablate` returned.

@@ -1,4 +1,4 @@
-"""Find where a collator has put each row and each of its tokens, by looking for the tokens."""
+"""Find where a collator has put each dataset row, by searching the batch for its tokens."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Placement(NamedTuple):
+class TokenPlacement(NamedTuple):
     """For each position of the collated input, the row that it came from and the token in it.
 
     Padding counts as the nearest token of its row: under left padding, a causal model's last pad
@@ -28,8 +28,8 @@ def _ids(value: Any) -> Tensor | None:
     return ids if ids.ndim == 1 else None
 
 
-def locate(rows: Sequence[Any], batch: Mapping[str, Any], name: str) -> Placement | None:
-    """Place the rows in the input `name`: padded on either side, in any order, or packed in one."""
+def locate(rows: Sequence[Any], batch: Mapping[str, Any], name: str) -> TokenPlacement | None:
+    """Find the rows in `batch[name]`, padded on either side and in any order, or packed in one."""
     collated = batch.get(name)
     own = [_ids(row.get(name)) if isinstance(row, Mapping) else None for row in rows]
     sequences = [ids for ids in own if ids is not None]
@@ -50,8 +50,8 @@ def locate(rows: Sequence[Any], batch: Mapping[str, Any], name: str) -> Placemen
     return None
 
 
-def _starts(ids: Tensor, line: Tensor) -> list[bool]:
-    """Whether the line begins with the row, and whether it ends with it."""
+def _fits_at_ends(ids: Tensor, line: Tensor) -> list[bool]:
+    """Whether a line of the batch begins with a row's tokens, and whether it ends with them."""
     spare = len(line) - len(ids)
     return [spare >= 0 and bool((line[at : at + len(ids)] == ids).all()) for at in (0, spare)]
 
@@ -60,26 +60,26 @@ def _order(sequences: list[Tensor], collated: Tensor) -> list[int]:
     """Choose a row for each line: the longest that fits, since a short one may be part of it."""
     waiting, order = list(range(len(sequences))), []
     for line in collated:
-        fit = [any(_starts(sequences[row], line)) * len(sequences[row]) for row in waiting]
+        fit = [any(_fits_at_ends(sequences[row], line)) * len(sequences[row]) for row in waiting]
         order.append(waiting.pop(fit.index(max(fit))))
     return order
 
 
-def _padded(sequences: list[Tensor], collated: Tensor, order: list[int]) -> Placement | None:
-    sides = [_starts(sequences[row], line) for row, line in zip(order, collated, strict=True)]
+def _padded(sequences: list[Tensor], collated: Tensor, order: list[int]) -> TokenPlacement | None:
+    sides = [_fits_at_ends(sequences[row], line) for row, line in zip(order, collated, strict=True)]
     right, left = (all(side) for side in zip(*sides, strict=True))
     if not (right or left):
         return None
     width, lengths = collated.shape[1], torch.tensor([[len(sequences[row])] for row in order])
     tokens = torch.arange(width) - (0 if right else width - lengths)
     rows = torch.tensor(order)[:, None].expand(-1, width)
-    return Placement(rows, tokens.minimum(lengths - 1).clamp(min=0), False)
+    return TokenPlacement(rows, tokens.minimum(lengths - 1).clamp(min=0), False)
 
 
-def _packed(sequences: list[Tensor], collated: Tensor) -> Placement | None:
+def _packed(sequences: list[Tensor], collated: Tensor) -> TokenPlacement | None:
     joined = torch.cat(sequences)[None]
     if joined.shape != collated.shape or not (joined == collated).all():
         return None
     lengths = torch.tensor([len(ids) for ids in sequences])
     tokens = torch.cat([torch.arange(len(ids)) for ids in sequences])
-    return Placement(torch.repeat_interleave(lengths)[None], tokens[None], True)
+    return TokenPlacement(torch.repeat_interleave(lengths)[None], tokens[None], True)

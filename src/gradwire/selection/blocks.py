@@ -4,7 +4,6 @@ from torch import nn
 
 from gradwire.core.errors import SelectionError, suggest
 from gradwire.core.names import describe, join, named_modules
-from gradwire.core.private.modules import own_parameters
 from gradwire.selection.features import FeatureAxis, FeatureSide, feature_axes, feature_count
 from gradwire.selection.index import Chosen, Index
 from gradwire.selection.known_layouts import Layout, lookup
@@ -12,6 +11,7 @@ from gradwire.selection.layouts import AttentionLayout, MLPLayout
 from gradwire.selection.regions import Inventory, Pieces, RegionSpec
 from gradwire.selection.traced_layouts import traced_layout
 from gradwire.selection.where import Where
+from gradwire.torch_compat.modules import own_parameters
 
 
 def _axes_at(inventory: Inventory, name: str, path: str, side: FeatureSide) -> list[FeatureAxis]:

@@ -6,13 +6,13 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor, nn
 
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import SelectionError
 from gradwire.core.names import describe, join, named_modules
-from gradwire.core.private.modules import own_parameters
 from gradwire.selection.index import Chosen, Index
 from gradwire.selection.regions import Inventory, Pieces, RegionSpec, shape_of
 from gradwire.selection.where import Where
+from gradwire.torch_compat.modules import own_parameters
 
 FeatureSide: TypeAlias = Literal["in", "out"]
 
@@ -39,12 +39,12 @@ class FeatureAxis:
         slot = inventory.by_place[self.module, self.attribute]
         shape = shape_of(slot)
         if self.groups == 1:
-            yield slot, Cover(shape, self.dim % len(shape), flags)
+            yield slot, EntryMask(shape, self.dim % len(shape), flags)
         else:
             rows = flags.view(self.groups, -1).repeat_interleave(shape[0] // self.groups, 0)
             yield (
                 slot,
-                Cover(shape, None, rows.view(*shape[:2], *[1] * len(shape[2:])).expand(shape)),
+                EntryMask(shape, None, rows.view(*shape[:2], *[1] * len(shape[2:])).expand(shape)),
             )
 
 

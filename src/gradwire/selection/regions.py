@@ -12,14 +12,14 @@ from typing import Any, Final, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import SelectionError
 from gradwire.core.names import describe
 from gradwire.core.slots import Slot, slots
 from gradwire.selection.index import copy_mask
 from gradwire.selection.where import ModuleIndex, NameIndex, Where, items, nearest
 
-Pieces: TypeAlias = Iterator[tuple[Slot, Cover]]
+Pieces: TypeAlias = Iterator[tuple[Slot, EntryMask]]
 """Parameters, each with some of its entries."""
 
 
@@ -69,23 +69,23 @@ class Inventory(ModuleIndex):
             )
         return found
 
-    def resolve(self, region: "Region") -> dict[Slot, Cover]:
+    def resolve(self, region: "Region") -> dict[Slot, EntryMask]:
         """Return the entries of each parameter that has some, in model order and smallest form.
 
         The cost follows the size of the region, unless it is given by a class, a predicate or a
         glob that starts with a wildcard: those are tried on every module.
         """
-        found: dict[Slot, Cover] = {}
+        found: dict[Slot, EntryMask] = {}
         for item in items(_snapshot(region)):
             if isinstance(item, RegionSpec):
                 pieces = item.pieces(self)
             else:
-                pieces = ((s, Cover(shape_of(s))) for group in self.groups(item) for s in group)
-            for slot, cover in pieces:
-                found[slot] = found[slot] | cover if slot in found else cover
+                pieces = ((s, EntryMask(shape_of(s))) for group in self.groups(item) for s in group)
+            for slot, chosen in pieces:
+                found[slot] = found[slot] | chosen if slot in found else chosen
         in_order = sorted(found, key=lambda slot: self._parameter_names.position[slot.name])
         smallest = ((slot, found[slot].smallest()) for slot in in_order)
-        return {slot: cover for slot, cover in smallest if cover is not None}
+        return {slot: chosen for slot, chosen in smallest if chosen is not None}
 
 
 class RegionSpec(abc.ABC):
@@ -100,7 +100,7 @@ Region: TypeAlias = Where | Tensor | RegionSpec | Iterable["Region"]
 """Parameter entries: a `where`, a parameter or its name, a `RegionSpec`, or a list of these."""
 
 
-def resolve(model: nn.Module, region: Region) -> dict[Slot, Cover]:
+def resolve(model: nn.Module, region: Region) -> dict[Slot, EntryMask]:
     """Resolve one region. For several, make one `Inventory` and call its `resolve`."""
     return Inventory(model).resolve(region)
 
@@ -146,7 +146,7 @@ class _Complement(RegionSpec):
     def pieces(self, inventory: Inventory) -> Pieces:
         taken = inventory.resolve(self.region)
         for slot in inventory.slots:
-            yield slot, ~taken[slot] if slot in taken else Cover(shape_of(slot))
+            yield slot, ~taken[slot] if slot in taken else EntryMask(shape_of(slot))
 
     def __repr__(self) -> str:
         return f"complement({self.region!r})"
@@ -177,7 +177,7 @@ class _Entries(RegionSpec):
                     f"A mask of shape {tuple(mask.shape)} does not fit {slot.name!r}, of shape "
                     f"{shape}. Give a mask of that shape, or name only the parameters that it fits."
                 )
-            yield slot, Cover(shape, None, mask)
+            yield slot, EntryMask(shape, None, mask)
 
     def _fitting(self, group: list[Slot]) -> list[Slot]:
         """Leave out a layer's bias when the mask has the rank of its weight."""

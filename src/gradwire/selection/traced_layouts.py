@@ -5,9 +5,9 @@ import copy
 from torch import fx, nn
 
 from gradwire.core.names import named_modules, unwrap
-from gradwire.core.private.modules import own_children
 from gradwire.selection.features import is_norm, is_projection
 from gradwire.selection.layouts import MLPLayout
+from gradwire.torch_compat.modules import own_children
 
 # Ops that keep each unit at its index, by lower-case name without underscores.
 _UNITWISE = frozenset(

@@ -110,6 +110,19 @@ class Finding:
         return f"{self.kind} at {label(self.where)}: {self.message}"
 
 
+@dataclass(frozen=True, repr=False)
+class ReportData:
+    """The fields of a `Report`, which documents them. This is all that a renderer needs."""
+
+    model: str
+    steps: int
+    step: int | None
+    layers: dict[str, LayerReport]
+    findings: list[Finding]
+    notes: list[str]
+    history_steps: list[int]
+
+
 def label(name: str) -> str:
     """Return a module's name for display."""
     return name or "(model)"

@@ -7,15 +7,15 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from gradwire.core.names import join, named_modules
-from gradwire.core.private.modules import own_children, own_parameters
 from gradwire.selection import Where, select
+from gradwire.torch_compat.modules import own_children, own_parameters
 
 _CHANNELS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm)
 
 
 @dataclass(frozen=True)
-class Layer:
-    """A watched module, without a reference to it: a report may outlive its model."""
+class LayerInfo:
+    """Describes a watched module without referring to it, since a report may outlive its model."""
 
     index: int
     name: str
@@ -23,8 +23,9 @@ class Layer:
     unit_axis: int | None
     """The axis of the output that counts the layer's units, if it has any."""
     activation: bool
+    """Whether it is one of `torch.nn`'s activation functions."""
 
-    def holds(self, name: str) -> bool:
+    def contains(self, name: str) -> bool:
         """Whether the module or parameter of that name is this layer or lies inside it."""
         return within(name, self.name)
 
@@ -34,22 +35,16 @@ def within(name: str, outer: str) -> bool:
     return not outer or name == outer or name.startswith(f"{outer}.")
 
 
-def enclosing(name: str) -> Iterator[str]:
-    """Yield the names of the modules around `name`, innermost first."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
-
-
-class Member:
-    """A watched module, and the modules that hold its parameters."""
+class WatchedModule:
+    """A watched module. Its parameters include those of its submodules."""
 
     def __init__(self, index: int, name: str, module: nn.Module) -> None:
         activation = type(module).__module__ == nn.ReLU.__module__
-        self.layer = Layer(index, name, type(module).__name__, _unit_axis(module), activation)
+        self.layer = LayerInfo(index, name, type(module).__name__, _unit_axis(module), activation)
         self.module = module
-        self._owners = [(n, m) for n, m in named_modules(module, name) if _owns(m)]
-        self.weighted = bool(self._owners)
+        self._owners = [(n, m) for n, m in named_modules(module, name) if _has_own_parameters(m)]
+        self.has_parameters = bool(self._owners)
+        self.has_forward = _has_forward(module)  # a `ParameterList` has none
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the parameters that are in place now, by their names in the model."""
@@ -58,16 +53,11 @@ class Member:
                 if tensor is not None and not nn.parameter.is_lazy(tensor):
                     yield join(prefix, attribute), tensor
 
-    @property
-    def callable(self) -> bool:
-        """Whether the module has a forward, as a `ParameterList` has not."""
-        return _has_forward(self.module)
 
-
-def members(model: nn.Module, where: Where | None) -> list[Member]:
+def watched_modules(model: nn.Module, where: Where | None) -> list[WatchedModule]:
     """Return the modules that `where` names: by default, the leaves and the parameters' owners."""
     if where is None:
-        # A parametrization is part of its layer.
+        # A parametrization's modules count as part of the layer that they parametrize.
         hidden = {
             inner
             for _, module in named_modules(model)
@@ -77,16 +67,18 @@ def members(model: nn.Module, where: Where | None) -> list[Member]:
         chosen = select(model, lambda _, module: module not in hidden and _is_layer(module))
     else:
         chosen = select(model, where)
-    return [Member(index, name, module) for index, (name, module) in enumerate(chosen.items())]
+    return [
+        WatchedModule(index, name, module) for index, (name, module) in enumerate(chosen.items())
+    ]
 
 
 def _is_layer(module: nn.Module) -> bool:
-    if is_parametrized(module) or _owns(module):
+    if is_parametrized(module) or _has_own_parameters(module):
         return True
     return _has_forward(module) and all(child is None for child in own_children(module).values())
 
 
-def _owns(module: nn.Module) -> bool:
+def _has_own_parameters(module: nn.Module) -> bool:
     return any(parameter is not None for parameter in own_parameters(module).values())
 
 

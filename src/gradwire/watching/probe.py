@@ -1,4 +1,9 @@
-"""Stand on a watched module's edges, and show the recorder what crosses them."""
+"""Intercept a watched module's calls, and pass its tensors and gradients to the recorder.
+
+Eager code gets a gradient hook on each input and output. A compiled graph cannot call Python, so
+its backward calls a custom operator instead. The operator's result is used as the gradient of the
+probe's `key` tensor, so that no compiler can drop the call as unused.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -6,73 +11,149 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
+from gradwire.core import graph_objects
 from gradwire.core.calls import Depth, Proceed
-from gradwire.core.private.aliasing import transforming
-from gradwire.edges.boundary import cross
-from gradwire.edges.nests import Key
-from gradwire.edges.nodes import edge
-from gradwire.edges.station import Run, Station
-from gradwire.edges.visit import Visit, each_once
-from gradwire.watching import traced
-from gradwire.watching.layers import Member
-from gradwire.watching.recorder import Recorder
-from gradwire.watching.sightings import Side
+from gradwire.core.containers import KeyPath
+from gradwire.core.open_batches import apply_identity
+from gradwire.module_io.call_handler import Args, CallHandler, Kwargs, map_distinct
+from gradwire.module_io.checkpoint_replay import CheckpointPhase
+from gradwire.module_io.execution import EAGER, TRACED
+from gradwire.module_io.identity_nodes import with_grad_hook
+from gradwire.module_io.interceptor import ModuleInterceptor
+from gradwire.torch_compat.autograd import in_func_transform
+from gradwire.watching.graph_walk import ProbeHook
+from gradwire.watching.layers import WatchedModule
+from gradwire.watching.observations import LayerSide
+from gradwire.watching.recorder import StepRecorder
+
+# An operator's arguments must be plain ints.
+_GRAD_OUTPUT, _GRAD_INPUT = int(LayerSide.GRAD_OUTPUT), int(LayerSide.GRAD_INPUT)
 
 
-class Probe(Station):
-    """Sits outside all rules, as a capture does."""
+class LayerProbe(ModuleInterceptor[bool]):
+    """Watches one module. It runs outside the module's rules, as a capture does."""
 
-    def __init__(self, member: Member, recorder: Recorder) -> None:
+    def __init__(self, member: WatchedModule, recorder: StepRecorder) -> None:
         super().__init__(member.layer.name, member.module, Depth.CAPTURE)
         self.member, self.recorder = member, recorder
-        self.key = traced.key_for(self)
+        _define_operator()
+        # A graph input rather than a constant, so that equal blocks can share one compilation.
+        self.key = graph_objects.number_tensor(graph_objects.register(self), requires_grad=True)
 
-    def plan(self) -> Any:
+    def decide(self) -> bool | None:
         return self.recorder.wants_forward() or None
 
-    def perform(
-        self, plan: Any, run: Run, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def run_eager(
+        self, decision: bool, phase: CheckpointPhase, proceed: Proceed, args: Args, kwargs: Kwargs
     ) -> Any:
-        if run is Run.SPARE or transforming():
+        if phase is CheckpointPhase.NONREENTRANT_RECOMPUTE or in_func_transform():
             return proceed(args, kwargs)
-        if not torch.is_grad_enabled() and run is not Run.EARLY:
-            self.recorder.ledger.called.add(self.member.layer.index)
+        if not torch.is_grad_enabled() and phase is not CheckpointPhase.REENTRANT_FORWARD:
+            self.recorder.history.called.add(self.member.layer.index)
             return proceed(args, kwargs)
-        self.recorder.call(self.member, first_run=run is not Run.LATE)
-        return cross(_Look(self, run), proceed, args, kwargs)
+        self.recorder.on_call(self.member, phase is CheckpointPhase.REENTRANT_RECOMPUTE)
+        return EAGER.call(_EagerProbeCall(self, phase), proceed, args, kwargs)
 
-    def trace(self, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Not conditional on `every`: a checkpoint's recomputation must meet the same graph.
+    def run_traced(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
+        # `every` is ignored here, since a checkpoint's recomputation must run the same graph.
         if not torch.is_grad_enabled():
             return proceed(args, kwargs)
-        return traced.cross(self.key, proceed, args, kwargs)
+        return TRACED.call(_TracedProbeCall(self.key), proceed, args, kwargs)
 
 
-class _Look(Visit):
+class _EagerProbeCall(CallHandler):
     strict = False
 
-    def __init__(self, probe: Probe, run: Run) -> None:
+    def __init__(self, probe: LayerProbe, phase: CheckpointPhase) -> None:
         self.label, self.member, self.recorder = probe.label, probe.member, probe.recorder
-        self.run = run
+        self.phase = phase
 
-    def inputs(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], keys: list[Key], tensors: list[Tensor]
+    def on_inputs(
+        self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]
     ) -> Sequence[Tensor]:
-        # Later arguments are often masks, which hold infinities on purpose.
-        return self._edges(keys, tensors, tensors[:1], Side.INPUT, Side.GRAD_INPUT)
+        # Only the first: later arguments are often masks, which hold infinities on purpose.
+        self._sum(LayerSide.INPUT, tensors[:1])
+        return self._hook(LayerSide.GRAD_INPUT, keys, tensors)
 
-    def outputs(self, output: Any, keys: list[Key], tensors: list[Tensor]) -> Sequence[Tensor]:
-        return self._edges(keys, tensors, tensors, Side.OUTPUT, Side.GRAD_OUTPUT)
-
-    def _edges(
-        self, keys: list[Key], tensors: list[Tensor], values: list[Tensor], side: Side, back: Side
+    def on_outputs(
+        self, output: object, keys: list[KeyPath], tensors: list[Tensor]
     ) -> Sequence[Tensor]:
-        if self.run is not Run.LATE:
-            self.recorder.values(self.member, side, values)
-        if self.run is Run.EARLY:
+        self._sum(LayerSide.OUTPUT, tensors)
+        return self._hook(LayerSide.GRAD_OUTPUT, keys, tensors)
+
+    def _sum(self, side: LayerSide, tensors: list[Tensor]) -> None:
+        if self.phase is not CheckpointPhase.REENTRANT_RECOMPUTE:  # its forward has done this
+            self.recorder.on_values(self.member, side, tensors)
+
+    def _hook(self, side: LayerSide, keys: list[KeyPath], tensors: list[Tensor]) -> list[Tensor]:
+        if self.phase is CheckpointPhase.REENTRANT_FORWARD:  # it builds no graph
             return tensors
-        take = functools.partial(self.recorder.gradient, self.member, back)
-        return each_once(
-            keys, tensors, lambda _, t: edge(t, take, observes=True) if t.requires_grad else t
-        )
+        hook = ProbeHook(self.member, side, self.recorder.on_gradient)
+
+        def hooked(_: KeyPath, tensor: Tensor) -> Tensor:
+            return with_grad_hook(tensor, hook, observes=True) if tensor.requires_grad else tensor
+
+        return map_distinct(keys, tensors, hooked)
+
+
+class _TracedProbeCall(CallHandler):
+    strict = False
+
+    def __init__(self, key: Tensor) -> None:
+        self.key = key
+
+    def on_inputs(
+        self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]
+    ) -> Sequence[Tensor]:
+        return map_distinct(keys, tensors, lambda _, tensor: self._hook(tensor, _GRAD_INPUT))
+
+    def on_outputs(
+        self, output: object, keys: list[KeyPath], tensors: list[Tensor]
+    ) -> Sequence[Tensor]:
+        return map_distinct(keys, tensors, lambda _, tensor: self._hook(tensor, _GRAD_OUTPUT))
+
+    def _hook(self, tensor: Tensor, side: int) -> Tensor:
+        if not tensor.requires_grad or not tensor.is_floating_point():
+            return tensor
+
+        def identity(tensors: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
+            if not whole:
+                return tensors
+            position = graph_objects.unique_number()
+            return [_ReportGradient.apply(tensors[0], self.key, side, position)]
+
+        return apply_identity([tensor], identity)[0]
+
+
+class _ReportGradient(Function):
+    """Copies a tensor. Its backward gives the operator the gradient, and the tensor's sum."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, key: Tensor, side: int, position: int) -> Tensor:
+        ctx.save_for_backward(tensor.sum(dtype=torch.float32), key)
+        ctx.side, ctx.position = side, position
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        total, key = ctx.saved_tensors
+        key_grad = torch.ops.gradwire_watch.report(grad, total, key, ctx.side, ctx.position)
+        return grad, key_grad, None, None
+
+
+@functools.cache  # which also keeps the library, and so its operator, alive
+def _define_operator() -> torch.library.Library:
+    library = torch.library.Library("gradwire_watch", "DEF")
+    library.define("report(Tensor grad, Tensor total, Tensor key, int side, int at) -> Tensor")
+    library.impl("report", _report, "CompositeExplicitAutograd")
+    library.impl("report", lambda grad, total, key, *_: torch.zeros_like(key), "Meta")
+    return library
+
+
+def _report(grad: Tensor, total: Tensor, key: Tensor, side: int, position: int) -> Tensor:
+    probe: LayerProbe | None = graph_objects.lookup(key)
+    if probe is not None:
+        probe.recorder.on_compiled_gradient(probe.member, LayerSide(side), grad, total, position)
+    return torch.zeros_like(key)

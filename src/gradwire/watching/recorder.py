@@ -1,197 +1,228 @@
-"""Turn what the probes and parameter hooks see into steps: one for each backward."""
+"""Group what the probes and the parameter hooks see into steps: one for each backward."""
 
 import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradwire.core import entries
-from gradwire.core.cover import Cover
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.open_batches import OPEN
-from gradwire.core.private import aliasing
-from gradwire.core.private.scaling import scale_of
-from gradwire.core.private.tensors import is_transformed
-from gradwire.core.private.watching import BackwardEnd, undispatched
-from gradwire.watching import graph, measure
-from gradwire.watching.intent import Intentions
-from gradwire.watching.layers import Member
-from gradwire.watching.ledger import RECENT, Ledger
-from gradwire.watching.parameters import Tap, Taps
-from gradwire.watching.sightings import Forwards, Side, Sighting
-from gradwire.watching.step import Step
+from gradwire.torch_compat.amp import scale_of
+from gradwire.torch_compat.autograd import (
+    OutermostBackwardEnd,
+    next_node_number,
+    node_number,
+    running_node,
+)
+from gradwire.torch_compat.function_modes import no_torch_dispatch, no_torch_function
+from gradwire.torch_compat.tensors import is_func_wrapped, version
+from gradwire.watching import measure
+from gradwire.watching.backward_observations import BackwardObservations
+from gradwire.watching.expected_changes import ChangeCollector
+from gradwire.watching.graph_walk import GraphWalk
+from gradwire.watching.history import RECENT, History
+from gradwire.watching.layers import WatchedModule
+from gradwire.watching.observations import ForwardObservations, LayerSide, Observation, Time
+from gradwire.watching.parameter_hooks import GradientListener, GradientListeners
+from gradwire.watching.updates import UpdateMeter
 
-_VALUES = {Side.GRAD_OUTPUT: Side.OUTPUT, Side.GRAD_INPUT: Side.INPUT}
+_FORWARD_SIDE = {LayerSide.GRAD_OUTPUT: LayerSide.OUTPUT, LayerSide.GRAD_INPUT: LayerSide.INPUT}
+
+WeakRef = Callable[[], object]
 
 
-class Recorder:
-    """Decides which steps are watched, and writes those into the ledger."""
+def _dead_ref() -> None:
+    """Stands for a weak reference to nothing."""
 
-    def __init__(self, model: nn.Module, members: list[Member], ledger: Ledger) -> None:
-        self.model, self.members, self.ledger = model, members, ledger
-        self.scaler: Any = None
-        self.updates: Any = None  # kept here, so that it lives as long as the model is watched
-        self.active = self.due = True
-        self.taps = Taps(members, self._parameter)
-        self._intentions = Intentions(model, members, ledger.intent)
-        self._declined = self._lingering = False
-        self._batch: Callable[[], object] = lambda: None
-        self._step = Step(watched=False)
-        self._end: Callable[[], object] = lambda: None
-        self._thread: int | None = None  # of the running backward, if it began on the CPU
-        self._beside = threading.local()
-        self._order = itertools.count()
-        self._summed: tuple[Callable[[], object], tuple[Any, ...]] = (lambda: None, ())
-        self._masks: dict[str, Cover] = {}
+
+class StepRecorder:
+    """Decides which steps are watched, and writes those into the history."""
+
+    def __init__(self, model: nn.Module, members: list[WatchedModule], history: History) -> None:
+        self.model, self.members, self.history = model, members, history
+        self.scaler: torch.amp.GradScaler | None = None
+        self.updates: UpdateMeter | None = None  # kept alive here while the model is watched
+        self.listeners = GradientListeners(members, self._on_parameter_gradient)
+        self.active = True
+        self._changes = ChangeCollector(model, members, history.expected)
+        self._due = True  # whether the next backward is to be watched
+        self._skipped_a_forward = self._watching_one_more = False
+
+        self._tiebreak = itertools.count()
+        self._last_batch: WeakRef = _dead_ref
+        self._last_summed: tuple[WeakRef, tuple[int, ...]] = (_dead_ref, ())
+
+        self._backward: WeakRef = _dead_ref  # alive while the backward runs
+        self._step: BackwardObservations | None = None  # None unless that backward is watched
+        self._walk = GraphWalk(history)
+        self._held: dict[str, EntryMask] = {}
+        self._thread: int | None = None  # of that backward, if it began on the CPU
+        self._this_thread = threading.local()
 
     def wants_forward(self) -> bool:
-        """Whether a call that starts now should get edges."""
-        # Without parameter hooks, only edges can count the steps in between.
-        if self.due or not self.taps.taps:
+        """Whether a call that starts now should get hooks on its inputs and outputs."""
+        # With no parameter hooks, only those hooks can count the steps that are not watched.
+        if self._due or not self.listeners.by_id:
             return True
-        self._declined = True
+        self._skipped_a_forward = True
         return False
 
-    def call(self, member: Member, first_run: bool) -> None:
+    def on_call(self, member: WatchedModule, recomputed: bool) -> None:
         """Note that a layer is about to run."""
-        ledger = self.ledger
-        if not first_run:
-            ledger.recomputed.add(member.layer.index)
-        elif self.due:
-            if ledger.forwards.spent or not ledger.forwards.starts:
-                ledger.forwards = Forwards()
-                self._intentions.note()
-            ledger.forwards.starts.setdefault(member.layer.index, self._now())
-            if OPEN.batches and OPEN.batches[-1] is not self._batch():
-                self._batch = weakref.ref(OPEN.batches[-1])
-                self._intentions.note_batches()
-        self.taps.check(member)
+        history = self.history
+        if recomputed:
+            history.recomputed.add(member.layer.index)
+        elif self._due:
+            if history.forwards.had_backward or not history.forwards.starts:
+                history.forwards = ForwardObservations()
+                self._changes.note_rules_and_holds()
+            history.forwards.starts.setdefault(member.layer.index, self._now())
+            if OPEN.batches and OPEN.batches[-1] is not self._last_batch():
+                self._last_batch = weakref.ref(OPEN.batches[-1])
+                self._changes.note_batches()
+        self.listeners.check(member)
 
-    def values(self, member: Member, side: Side, tensors: Sequence[Tensor]) -> None:
-        """Take a layer's input or output, in case the gradient turns out non-finite."""
-        with aliasing.unobserved():
-            for tensor in tensors if self.due else ():
+    def on_values(self, member: WatchedModule, side: LayerSide, tensors: Sequence[Tensor]) -> None:
+        """Sum a layer's inputs or outputs, to trace a non-finite gradient back to the forward."""
+        with no_torch_function():
+            for tensor in tensors if self._due else ():
                 if type(tensor) is Tensor and tensor.is_floating_point() and self._is_new(tensor):
-                    with undispatched():
+                    with no_torch_dispatch():
                         total = measure.total(tensor)
-                    self.ledger.forwards.sums.append(
-                        Sighting(self._now(), (member.layer.index,), side, total)
-                    )
+                    observation = Observation(self._now(), (member.layer.index,), side, total)
+                    self.history.forwards.sums.append(observation)
 
-    def gradient(self, member: Member, side: Side, grad: Tensor) -> Tensor:
-        """Take the gradient at one of a layer's edges, and return it as it is."""
-        with self.ledger.lock, aliasing.unobserved():
-            if (step := self._open(grad)) is not None:
-                node = aliasing.running_node()
-                step.see(member.layer, side, grad, node)
-                if self.ledger.watched % RECENT == 0:  # once in each span that findings look at
-                    graph.survey(node, step.visited, self.ledger)
-        return grad
+    def on_gradient(self, member: WatchedModule, side: LayerSide, grad: Tensor) -> None:
+        """Measure the gradient of a layer's input or output."""
+        with self.history.lock, no_torch_function():
+            if (step := self._watched_step(grad)) is not None:
+                node = running_node()
+                step.add_edge(member.layer, side, grad, node)
+                # The walk is slow, and findings need only one among the recent steps.
+                if self.history.watched_steps % RECENT == 0:
+                    self._walk.start_at(node)
 
-    def compiled(
-        self, member: Member, side: Side, grad: Tensor, total: Tensor, position: int
+    def on_compiled_gradient(
+        self, member: WatchedModule, side: LayerSide, grad: Tensor, total: Tensor, position: int
     ) -> None:
-        """Take a gradient from a compiled graph, with its value's sum and place in the forward."""
-        with self.ledger.lock, aliasing.unobserved():
-            if (step := self._open(grad)) is None:
+        """Measure a gradient from a compiled graph, whose forward was not seen.
+
+        `total` is the sum of the forward tensor, and `position` its place in the traced code.
+        """
+        with self.history.lock, no_torch_function():
+            if (step := self._watched_step(grad)) is None:
                 return
-            self.taps.check(member)
-            if self.ledger.forwards.spent:
-                self.ledger.forwards = Forwards()
-            node, index = aliasing.running_node(), member.layer.index
-            step.see_compiled(member.layer, side, grad, node, position)
-            time = (2 * aliasing.node_number(node) + 1, position)
-            forwards = self.ledger.forwards
+            self.listeners.check(member)
+            if self.history.forwards.had_backward:
+                self.history.forwards = ForwardObservations()
+            node, index = running_node(), member.layer.index
+            step.add_compiled_edge(member.layer, side, grad, node, position)
+            time = (2 * node_number(node) + 1, position)
+            forwards = self.history.forwards
             forwards.starts[index] = min(time, forwards.starts.get(index, time))
-            forwards.sums.append(Sighting(time, (index,), _VALUES[side], total.clone()))
+            forwards.sums.append(Observation(time, (index,), _FORWARD_SIDE[side], total.clone()))
 
-    def _parameter(self, tap: Tap, piece: Tensor) -> None:
-        with self.ledger.lock:
-            if (step := self._open(piece, in_hook=True)) is not None:
-                with aliasing.unobserved(), torch.no_grad():
-                    self._see_parameter(step, tap, piece)
+    def _on_parameter_gradient(self, listener: GradientListener, piece: Tensor) -> None:
+        with self.history.lock:
+            if (step := self._watched_step(piece, in_tensor_hook=True)) is not None:
+                with no_torch_function(), torch.no_grad():
+                    self._add_parameter(step, listener, piece)
 
-    def _see_parameter(self, step: Step, tap: Tap, piece: Tensor) -> None:
-        step.taught = True
-        first = not self.ledger.checked
-        if (grad := tap.so_far(piece, first)) is None:
-            step.parameters.pop(tap, None)
+    def _add_parameter(
+        self, step: BackwardObservations, listener: GradientListener, piece: Tensor
+    ) -> None:
+        step.reached_parameters = True
+        first, names = not self.history.parameter_steps, listener.names
+        if (grad := listener.add_piece(piece, first)) is None:
+            step.parameters.pop(listener, None)
             return
-        if covers := [self._masks[name] for name in tap.names if name in self._masks]:
-            grad = entries.zeroed(grad, covers[0])
-        step.see_parameter(tap, tap.layers, grad)
-        weight = tap.tensor() if first else None
-        if weight is not None and not any("bias" in n.rpartition(".")[2] for n in tap.names):
-            step.see_weight(tap, weight, bool(tap.names & self.ledger.intent.routed))
+        if held := [self._held[name] for name in names if name in self._held]:
+            grad = entries.zeroed(grad, held[0])
+        step.add_parameter(listener, listener.layers, grad)
+        weight = listener.tensor() if first else None
+        if weight is not None and not any("bias" in name.rpartition(".")[2] for name in names):
+            step.check_zero_weight(listener, weight, bool(names & self.history.expected.routed))
 
-    def _now(self) -> tuple[int, int]:
-        return 2 * aliasing.next_node_number(), next(self._order)
+    def _now(self) -> Time:
+        # Autograd numbers its nodes in order. Eager times are even, so that they sort just before
+        # the odd time of a compiled graph whose node is made next.
+        return 2 * next_node_number(), next(self._tiebreak)
 
     def _is_new(self, tensor: Tensor) -> bool:
-        """Whether these are other values than the last: most inputs were just seen as outputs."""
+        """Whether this is not the tensor that was summed last, as the previous layer's output."""
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_inference():
             return False
         storage = tensor.untyped_storage()
-        key = (tensor.storage_offset(), tensor.numel(), aliasing.version(tensor))
-        if self._summed[0]() is storage and self._summed[1] == key:
+        key = (int(tensor.storage_offset()), tensor.numel(), version(tensor))
+        if self._last_summed[0]() is storage and self._last_summed[1] == key:
             return False
-        self._summed = weakref.ref(storage), key
+        self._last_summed = weakref.ref(storage), key
         return True
 
-    def _open(self, grad: Tensor, in_hook: bool = False) -> Step | None:
-        """Return the running backward's step, if it is watched."""
-        if not self.active or is_transformed(grad) or self._runs_beside(grad):
+    def _watched_step(
+        self, grad: Tensor, in_tensor_hook: bool = False
+    ) -> BackwardObservations | None:
+        """Return the running backward's step, if it is watched. Its first gradient starts it."""
+        if not self.active or is_func_wrapped(grad) or self._is_concurrent(grad):
             return None
-        if self._end() is None:  # the last backward is over, or has raised
-            self._end = BackwardEnd.schedule(self._close)
-            self._step = Step(watched=self.due, scale=scale_of(self.scaler))
+        if self._backward() is None:  # the last backward is over, or has raised
+            self._backward = OutermostBackwardEnd.schedule(self._finish_step)
             self._thread = threading.get_ident() if grad.is_cpu else None
-            if self.due:
-                self.taps.refresh(reorder=not in_hook)
-                self.taps.start_step()
-                self._masks = self._intentions.masks() if self.taps.sharded() else {}
-                if not self.ledger.checked:
-                    self._intentions.note_routes(compiled=False)
-        return self._step if self._step.watched else None
+            self._step = BackwardObservations(scale_of(self.scaler)) if self._due else None
+            if self._due:
+                self._walk = GraphWalk(self.history)
+                self.listeners.refresh(reorder=not in_tensor_hook)
+                self.listeners.start_step()
+                # Under FSDP, a hold masks the gradient only after our hook has seen it.
+                self._held = self._changes.held_entries() if self.listeners.sharded() else {}
+                if not self.history.parameter_steps:
+                    self._changes.note_routes(compiled=False)
+        return self._step
 
-    def _runs_beside(self, grad: Tensor) -> bool:
-        """Whether another thread's backward came first. This one is then only counted."""
-        if (end := getattr(self._beside, "end", None)) is not None and end() is not None:
+    def _is_concurrent(self, grad: Tensor) -> bool:
+        """Whether another thread's backward was already running. This one is then only counted."""
+        if getattr(self._this_thread, "backward", _dead_ref)() is not None:
             return True
-        if self._end() is None or not grad.is_cpu or self._thread in (None, threading.get_ident()):
+        # An accelerator's gradients come on autograd's own threads, which tell no passes apart.
+        own = not grad.is_cpu or self._thread in (None, threading.get_ident())
+        if own or self._backward() is None:
             return False
-        self._beside.end = BackwardEnd.schedule(lambda: self._count(self.due))
+        self._this_thread.backward = OutermostBackwardEnd.schedule(
+            lambda: self._count_step(self._due)
+        )
         return True
 
-    def _close(self) -> None:
-        with self.ledger.lock, aliasing.unobserved(), torch.no_grad():
-            step, self._step, self._end = self._step, Step(watched=False), lambda: None
-            due = self.due
-            # A forward that ran while no step was due has no edges: wait for the next.
-            if step.watched and (step.edges or (step.parameters and not self._declined)):
+    def _finish_step(self) -> None:
+        with self.history.lock, no_torch_function(), torch.no_grad():
+            step, self._step, self._backward = self._step, None, _dead_ref
+            self._walk = GraphWalk(self.history)  # the old one keeps the graph alive
+            still_due = self._due
+            # If the forward ran before this step was due, it has no hooks. Watch the next instead.
+            if step and (step.edges or (step.parameters and not self._skipped_a_forward)):
                 self._record(step)
-                # After a backward for an input's gradient, as in a penalty, comes the real one.
-                idle = bool(self.taps.taps) and not step.taught
-                due = self._lingering = idle and not self._lingering
-            self._count(due)
-            if self.due:
-                self.taps.refresh()
+                # A backward for the inputs alone, as in a gradient penalty, is usually followed
+                # by the real one. Watch that too, but only one.
+                inputs_only = bool(self.listeners.by_id) and not step.reached_parameters
+                still_due = self._watching_one_more = inputs_only and not self._watching_one_more
+            self._count_step(still_due)
+            if self._due:
+                self.listeners.refresh()
 
-    def _count(self, still_due: bool) -> None:
-        with self.ledger.lock:
-            self.ledger.steps += 1
-            self.due = still_due or self.ledger.steps % self.ledger.every == 0
+    def _count_step(self, still_due: bool) -> None:
+        with self.history.lock:
+            self.history.steps += 1
+            self._due = still_due or self.history.steps % self.history.every == 0
 
-    def _record(self, step: Step) -> None:
-        ledger = self.ledger
-        ledger.record(step)
-        self._intentions.note()
-        if step.compiled and (ledger.watched - 1) % RECENT == 0:
-            self._intentions.note_routes(compiled=True)
-        # A backward for the input's gradient alone says nothing of parameters.
-        arrived = self.taps.take_arrivals() if step.taught else None
-        ledger.note_parameters(self.model, self.members, arrived)
-        self.taps.start_step()
+    def _record(self, step: BackwardObservations) -> None:
+        history = self.history
+        history.record(step)
+        self._changes.note_rules_and_holds()
+        if step.compiled and (history.watched_steps - 1) % RECENT == 0:
+            self._changes.note_routes(compiled=True)
+        arrived = self.listeners.take_arrivals() if step.reached_parameters else None
+        history.note_parameters(self.model, self.members, arrived)
+        self.listeners.start_step()

@@ -7,13 +7,12 @@ from typing import IO, Any, Self
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.extras import MissingExtraError, require
-from gradwire.watching import saving
-from gradwire.watching.figures import SERIES, Finding, LayerReport
-from gradwire.watching.render import page, terminal
+from gradwire.watching.figures import SERIES, ReportData
+from gradwire.watching.render import json_format, page, terminal
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(ReportData):
     """Every watched layer's gradient, and what is wrong with it. It prints as a table.
 
     Attributes:
@@ -25,14 +24,6 @@ class Report:
         notes: What to know when reading the figures, such as overflows that a scaler handled.
         history_steps: The steps that each layer's `history` holds.
     """
-
-    model: str
-    steps: int
-    step: int | None
-    layers: dict[str, LayerReport]
-    findings: list[Finding]
-    notes: list[str]
-    history_steps: list[int]
 
     def show(self, file: IO[str] | None = None) -> None:
         """Print the table in colour with Rich, or as plain text if Rich is not installed."""
@@ -77,20 +68,20 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole report as dicts, lists, strings and numbers."""
-        return saving.to_dict(self)
+        return json_format.to_dict(self)
 
     def to_json(self) -> str:
         """Return `to_dict()` as strict JSON, with `"NaN"` and `"Infinity"` as strings."""
-        return saving.to_json(self)
+        return json_format.to_json(self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a report that was saved as JSON."""
-        return cls(**saving.read(Path(path)))
+        return cls(**json_format.read(Path(path)))
 
     def to_html(self) -> str:
         """Return a page with the findings, charts and table that needs no network."""
-        return page.whole(self)
+        return page.standalone(self)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the report to a `.html`, `.json` or `.txt` file, and return its path."""

@@ -1,4 +1,4 @@
-"""Bring a ledger to the host, and make a report of it."""
+"""Copy a watcher's history to the CPU, and make a report of it."""
 
 import math
 
@@ -6,37 +6,44 @@ import torch
 
 from gradwire.watching.figures import ABSENT, GradientStats, LayerReport, counted
 from gradwire.watching.findings import Evidence, find
-from gradwire.watching.findings.non_finite import unfinished
-from gradwire.watching.ledger import Ledger
+from gradwire.watching.findings.non_finite import in_last_forward
+from gradwire.watching.history import History
 from gradwire.watching.report import Report
 
 
-def summarize(ledger: Ledger) -> Report:
-    """Return the report of what the ledger holds now."""
-    with ledger.lock, torch.device("cpu"):
-        if ledger.table is None:
-            return Report(ledger.model, ledger.steps, None, {}, unfinished(ledger), [], [])
+def summarize(history: History) -> Report:
+    """Return the report of what the history holds now."""
+    with history.lock, torch.device("cpu"):
+        if history.table is None:
+            return Report(history.model, history.steps, None, {}, in_last_forward(history), [], [])
         entries = dict(
-            sorted({e.step: e.series for e in (*ledger.history, *ledger.recent)}.items())
+            sorted({e.step: e.series for e in (*history.sampled, *history.recent)}.items())
         )
         steps = list(entries)
         series = torch.stack([series.cpu().double() for series in entries.values()])
-        # Evenly spaced, but for the last.
-        shown = sorted({*(entry.step for entry in ledger.history), steps[-1]})
-        history = series[[steps.index(step) for step in shown]]
-        table, updates = ledger.table.tolist(), series[-1, :, -1].tolist()
+        # Show the evenly spaced steps, and the last one.
+        shown = sorted({*(entry.step for entry in history.sampled), steps[-1]})
+        shown_series = series[[steps.index(step) for step in shown]]
+        table, updates = history.table.tolist(), series[-1, :, -1].tolist()
         layers = {}
-        for layer in (ledger.layers[index] for index in ledger.order):
+        for layer in (history.layers[index] for index in history.order):
             index = layer.index
             output, given, parameters = map(_stats, table[index])
             update = None if updates[index] == ABSENT else updates[index]
-            dead = _dead_share(ledger, index)
+            dead = _dead_share(history, index)
             layers[layer.name] = LayerReport(
-                layer.name, layer.type, output, given, parameters, update, dead, history[:, index]
+                layer.name,
+                layer.type,
+                output,
+                given,
+                parameters,
+                update,
+                dead,
+                shown_series[:, index],
             )
-        findings = find(Evidence(ledger, layers, steps, series))
+        findings = find(Evidence(history, layers, steps, series))
         return Report(
-            ledger.model, ledger.steps, steps[-1], layers, findings, _notes(ledger), shown
+            history.model, history.steps, steps[-1], layers, findings, _notes(history), shown
         )
 
 
@@ -50,26 +57,28 @@ def _stats(moments: list[float]) -> GradientStats | None:
     )
 
 
-def _dead_share(ledger: Ledger, index: int) -> float | None:
-    if index not in ledger.quiet:
+def _dead_share(history: History, index: int) -> float | None:
+    if index not in history.steps_without_gradient:
         return None
-    quiet = ledger.quiet[index]
-    return 0.0 if quiet is None else (quiet >= len(ledger.rows[index])).cpu().double().mean().item()
+    quiet = history.steps_without_gradient[index]
+    return (
+        0.0 if quiet is None else (quiet >= len(history.rows[index])).cpu().double().mean().item()
+    )
 
 
-def _notes(ledger: Ledger) -> list[str]:
+def _notes(history: History) -> list[str]:
     notes = []
-    if overflows := int(ledger.tally[1]):
+    if overflows := int(history.non_finite_steps[1]):
         notes.append(
             f"The GradScaler handled an overflow in {counted(overflows, 'watched step')}, "
             "as it does while it looks for its scale."
         )
-    if ledger.replaced:
+    if history.replaced:
         notes.append(
-            f"The module that held '{ledger.replaced[0]}' has left the model, and whatever took "
+            f"The module that held '{history.replaced[0]}' has left the model, and whatever took "
             "its place is not watched. Call gw.watch after changing the model."
         )
-    if ledger.unscaled_half:
+    if history.fp16_without_scaler:
         notes.append(
             "Some gradients are fp16. If a GradScaler scales the loss, pass it as scaler=, or the "
             "figures include its scale and its overflows count as findings."

@@ -1,127 +1,83 @@
 """Measure how far the optimizer moves each layer after a watched step."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
-from torch.utils.hooks import RemovableHandle
 
-from gradwire.core.private.aliasing import backward_id, unobserved
-from gradwire.core.private.optimizers import uncompiled
+from gradwire.core.optimizer_hooks import observe_steps
 from gradwire.core.shards import local
+from gradwire.torch_compat.autograd import backward_id
+from gradwire.torch_compat.function_modes import no_torch_function
 from gradwire.watching import measure
 from gradwire.watching.figures import ABSENT
-from gradwire.watching.layers import Member
-from gradwire.watching.ledger import Entry, Ledger
+from gradwire.watching.history import History, StepSeries
+from gradwire.watching.layers import WatchedModule
 
 
-class Updates:
-    """Copies the watched parameters before the first optimizer step that follows a watched one."""
+class UpdateMeter:
+    """Compares the parameters before and after each optimizer's first step after a watched one."""
 
-    def __init__(self, members: list[Member], ledger: Ledger) -> None:
-        self.members, self.ledger = members, ledger
-        self.entry: Entry | None = None
-        self.moves: dict[int, Any] = {}
-        self.served: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.copies: list[tuple[Tensor, Tensor]] = []
-        self.stepping = 0
-        _live.add(self)
-        if _before not in _hooks:
-            _hooks[_before] = register_optimizer_step_pre_hook(uncompiled(_before))
+    def __init__(self, members: list[WatchedModule], history: History) -> None:
+        self._members, self._history = members, history
+        self._watched_step: StepSeries | None = None
+        self._measured: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since that step
+        # By a parameter's id, the squared norms of its change and of its old value.
+        self._squares: dict[int, tuple[Tensor | float, Tensor | float]] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._optimizer_id = 0  # of the one that the copies were made for
+        self._stop_observing = observe_steps(self, owner=self)
 
     def remove(self) -> None:
-        """Stop measuring, and remove the hooks if nothing else needs them."""
-        _live.discard(self)
-        self.copies = []
-        while _hooks and not _live:
-            _hooks.popitem()[1].remove()
+        """Stop measuring."""
+        self._stop_observing()
+        self._copies = []
 
-    def start(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         """Copy the parameters that the optimizer is about to step, if that is due."""
-        # An optimizer that steps inside a backward comes before that backward's entry.
-        if not self.ledger.recent or backward_id() != -1:
+        recent = self._history.recent
+        # If an optimizer steps inside a backward, that backward is not in the history yet.
+        if not recent or backward_id() != -1:
             return
-        if self.ledger.recent[-1] is not self.entry:
-            self.entry, self.moves = self.ledger.recent[-1], {}
-            self.served.clear()
-        if optimizer in self.served:
+        if recent[-1] is not self._watched_step:
+            self._watched_step, self._squares = recent[-1], {}
+            self._measured.clear()
+        if optimizer in self._measured:
             return
-        self.served.add(optimizer)
+        self._measured.add(optimizer)
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        mine = {id(p): p for m in self.members for _, p in m.parameters() if id(p) in stepped}
-        if not mine:
+        watched = {id(p): p for m in self._members for _, p in m.parameters() if id(p) in stepped}
+        if not watched:
             return
-        with unobserved():
-            self.copies = [(p, local(p).clone()) for p in mine.values() if p.grad is not None]
-        self.stepping = id(optimizer)
-        # Registered anew, so that it runs after the hooks that put held entries back.
-        if _after in _hooks:
-            _hooks[_after].remove()
-        _hooks[_after] = register_optimizer_step_post_hook(uncompiled(_after))
+        with no_torch_function():
+            self._copies = [(p, local(p).clone()) for p in watched.values() if p.grad is not None]
+        self._optimizer_id = id(optimizer)
 
-    def finish(self, optimizer: Optimizer) -> None:
-        """Write down how far the copied parameters have moved."""
-        if self.copies and id(optimizer) == self.stepping:
-            with unobserved():
-                self._finish(self.copies)
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Write each layer's update ratio into the last watched step."""
+        if self._copies and id(optimizer) == self._optimizer_id:
+            with no_torch_function():
+                while self._copies:
+                    parameter, old = self._copies.pop()
+                    size = measure.sum_of_squares(old)
+                    change = measure.sum_of_squares(old.sub_(local(parameter)))
+                    self._squares[id(parameter)] = change, size
+                self._write_ratios()
 
-    def _finish(self, copies: list[tuple[Tensor, Tensor]]) -> None:
-        while copies:
-            parameter, old = copies.pop()
-            size = measure.squares(old)
-            self.moves[id(parameter)] = (measure.squares(old.sub_(local(parameter))), size)
-        cells: list[int] = []
+    def _write_ratios(self) -> None:
+        layers: list[int] = []
         values: list[Tensor | float] = []
-        for member in self.members:
-            mine = {id(p): p for _, p in member.parameters()}
-            if mine.keys() & self.moves.keys():
-                for key, parameter in mine.items():
-                    cells.append(member.layer.index)
-                    values += self.moves.get(key) or (0.0, measure.squares(local(parameter)))
-        series = self.ledger.recent[-1].series
-        moves = measure.stacked(values, series.device).view(-1, 2)
-        sums = moves.new_zeros(len(series), 2)
-        moved, size = sums.index_add_(0, measure.sent(cells, series.device), moves).unbind(1)
-        with self.ledger.lock:
-            series[:, -1] = torch.where(size == 0, ABSENT, (moved / size).sqrt())
-            self.ledger.updates += 1
-
-
-# One pair of hooks serves all watchers. A hook for each would have to go when its model is
-# collected, which may happen while an optimizer iterates over the hooks.
-_live: weakref.WeakSet[Updates] = weakref.WeakSet()
-_hooks: dict[Callable[..., Any], RemovableHandle] = {}
-
-
-def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    waiting = list(_live)
-
-    def start() -> None:
-        while waiting:
-            waiting.pop().start(optimizer)
-
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if not waiting or not callable(closure):
-        return start()
-
-    # The backward is still to come, and the copies should not add to its peak of memory.
-    def started() -> Any:
-        loss = closure()
-        start()
-        return loss
-
-    if "closure" in kwargs:
-        return args, {**kwargs, "closure": started}
-    return (args[0], started, *args[2:]), kwargs
-
-
-def _after(optimizer: Optimizer, *_: Any) -> None:
-    for updates in list(_live):
-        updates.finish(optimizer)
+        for member in self._members:
+            own = {id(p): p for _, p in member.parameters()}
+            if own.keys() & self._squares.keys():
+                for key, p in own.items():
+                    layers.append(member.layer.index)
+                    values += self._squares.get(key) or (0.0, measure.sum_of_squares(local(p)))
+        series = self._history.recent[-1].series
+        pairs = measure.stacked(values, series.device).view(-1, 2)
+        sums = pairs.new_zeros(len(series), 2)
+        change, size = sums.index_add_(0, measure.to_device(layers, series.device), pairs).unbind(1)
+        with self._history.lock:
+            series[:, -1] = torch.where(size == 0, ABSENT, (change / size).sqrt())
+            self._history.updates += 1

@@ -9,40 +9,45 @@ from gradwire.core.errors import GradwireError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
 from gradwire.selection import Where
-from gradwire.watching.layers import members
-from gradwire.watching.ledger import Ledger
-from gradwire.watching.probe import Probe
-from gradwire.watching.recorder import Recorder
+from gradwire.watching.history import History
+from gradwire.watching.layers import watched_modules
+from gradwire.watching.probe import LayerProbe
+from gradwire.watching.recorder import StepRecorder
 from gradwire.watching.report import Report
 from gradwire.watching.summary import summarize
-from gradwire.watching.updates import Updates
+from gradwire.watching.updates import UpdateMeter
 
 
 class Watcher(Handle):
     """What `watch` returns. It watches until it is removed, and can still report afterwards."""
 
     def __init__(
-        self, model: nn.Module, where: Where | None, every: int, scaler: Any, updates: bool
+        self,
+        model: nn.Module,
+        where: Where | None,
+        every: int,
+        scaler: torch.amp.GradScaler | None,
+        updates: bool,
     ) -> None:
         super().__init__()
         if isinstance(every, bool) or not isinstance(every, int) or every < 1:
             raise GradwireError(f"every={every!r} is not a count of steps. Pass 1 or more.")
         model = unwrap(model)
-        watched = members(model, where)
-        self._ledger = Ledger(type(model).__name__, [member.layer for member in watched], every)
-        self._recorder = recorder = Recorder(model, watched, self._ledger)
+        watched = watched_modules(model, where)
+        self._history = History(type(model).__name__, [member.layer for member in watched], every)
+        self._recorder = recorder = StepRecorder(model, watched, self._history)
         self.scaler = scaler
         try:
             self._undo.callback(setattr, recorder, "active", False)
             for member in watched:
-                if member.callable:
-                    probe = Probe(member, recorder)
-                    probe.open()
-                    self._undo.callback(probe.close)
-            self._undo.callback(recorder.taps.remove)
-            recorder.taps.refresh()
+                if member.has_forward:
+                    probe = LayerProbe(member, recorder)
+                    probe.attach()
+                    self._undo.callback(probe.detach)
+            self._undo.callback(recorder.listeners.remove)
+            recorder.listeners.refresh()
             if updates:
-                recorder.updates = Updates(watched, self._ledger)
+                recorder.updates = UpdateMeter(watched, self._history)
                 self._undo.callback(recorder.updates.remove)
         except BaseException:
             self.remove()
@@ -51,8 +56,7 @@ class Watcher(Handle):
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
         """The `GradScaler` whose scale is divided out. It may be set after `watch`."""
-        scaler: torch.amp.GradScaler | None = self._recorder.scaler
-        return scaler
+        return self._recorder.scaler
 
     @scaler.setter
     def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
@@ -66,19 +70,19 @@ class Watcher(Handle):
     @property
     def steps(self) -> int:
         """The number of backward passes so far, watched or not."""
-        return self._ledger.steps
+        return self._history.steps
 
     def report(self) -> Report:
-        """Return the figures and findings so far. This is what waits for the device."""
-        return summarize(self._ledger)
+        """Return the figures and findings so far. Only this call waits for the device."""
+        return summarize(self._history)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A model that keeps its watcher in an attribute must still copy to a plain model.
+        # A copy is a removed watcher, so that a model that holds its own copies to a plain model.
         return _removed, ()
 
     def __repr__(self) -> str:
         state = "active" if self.active else "removed"
-        return f"<Watcher: {len(self._ledger.layers)} layers, {self.steps} steps, {state}>"
+        return f"<Watcher: {len(self._history.layers)} layers, {self.steps} steps, {state}>"
 
 
 def _removed() -> Watcher:

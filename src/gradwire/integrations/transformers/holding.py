@@ -9,32 +9,32 @@ import torch
 from gradwire.core.errors import GradwireError
 from gradwire.core.handles import Handle
 from gradwire.holding import Hold
-from gradwire.integrations.surround import surround
-from gradwire.integrations.transformers.library import check, transformers
+from gradwire.integrations.transformers.library import check_trainer, transformers
+from gradwire.torch_compat.patching import wrap
 
 
 def checkpoint_hold(trainer: Any, hold: Hold, name: str = "hold") -> Handle:
     """Save a hold with the model, and load it on resuming and with the best model.
 
-    A hold works under a `Trainer` without this. It is for a region that `update` changes, and for
-    the values that an ablation is to give back.
+    A hold works under a `Trainer` without this. Use it to save a region that `update` has
+    changed, or the original values that removing an ablation puts back.
 
     Args:
         trainer: A `transformers.Trainer`, before `train()`.
         hold: What `gw.freeze`, `gw.prune` or `gw.ablate` returned.
         name: The file is `gradwire_<name>.pt`, beside the weights. Give each hold its own.
     """
-    check(trainer)
-    return _Checkpointing(trainer, hold, f"gradwire_{name}.pt")
+    check_trainer(trainer)
+    return _HoldCheckpoints(trainer, hold, f"gradwire_{name}.pt")
 
 
-class _Checkpointing(Handle):
+class _HoldCheckpoints(Handle):
     def __init__(self, trainer: Any, hold: Hold, file: str) -> None:
         super().__init__()
         hold.state_dict()  # a removed hold should fail now, not at the first checkpoint
         self._trainer, self._hold, self._file = trainer, hold, file
-        self._undo.callback(surround(trainer, "save_model", self._save))
-        self._undo.callback(surround(trainer, "train", self._train))
+        self._undo.callback(wrap(trainer, "save_model", self._save))
+        self._undo.callback(wrap(trainer, "train", self._train))
 
     def _save(
         self, inner: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any

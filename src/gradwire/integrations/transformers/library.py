@@ -1,4 +1,4 @@
-"""The optional library, and the check of what is given as a trainer."""
+"""Import `transformers`, which is optional, and check the `trainer` argument."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from gradwire.core.extras import require
 transformers: Any = require("transformers", "transformers")
 
 
-def check(trainer: Any) -> None:
+def check_trainer(trainer: Any) -> None:
     """Refuse anything but a `Trainer` that will train the model that it has now."""
     if not isinstance(trainer, transformers.Trainer):
         raise GradwireError(f"Pass the transformers.Trainer first, not a {type(trainer).__name__}.")

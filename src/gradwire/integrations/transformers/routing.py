@@ -7,12 +7,19 @@ from weakref import WeakSet
 
 from gradwire.core.errors import RoutingError
 from gradwire.core.handles import Handle
-from gradwire.core.private.trainer import model_columns
 from gradwire.integrations.collating import Collator
-from gradwire.integrations.routes import Routes, Source, Sources, figures, read, unsupported
-from gradwire.integrations.surround import surround
-from gradwire.integrations.transformers.library import check
+from gradwire.integrations.route_sources import (
+    RouteSources,
+    Source,
+    Sources,
+    read,
+    summary_scalars,
+    unsupported_parallelism,
+)
+from gradwire.integrations.transformers.library import check_trainer
 from gradwire.routing import Router, Split
+from gradwire.torch_compat.hf_trainer import model_columns
+from gradwire.torch_compat.patching import wrap
 
 _routed: WeakSet[Any] = WeakSet()
 
@@ -40,19 +47,19 @@ def route_trainer(
         silence: With `gw.route`: some regions' silence flags.
         forget: With `gw.isolate`: what teaches the region alone.
         retain: With `gw.isolate`: what teaches the rest alone.
-        tokens: The input whose tokens the lists count, if not the model's main one. For
+        tokens: The input that the lists line up with, if not the model's main one. For
             `"decoder_input_ids"`, give one value for each of the row's `labels`.
 
     Returns:
         A handle. Removing it leaves the trainer as it was, and the router attached.
     """
-    check(trainer)
-    return _Routing(trainer, router, Routes(weights, silence, forget, retain), tokens)
+    check_trainer(trainer)
+    return _TrainerRouting(trainer, router, RouteSources(weights, silence, forget, retain), tokens)
 
 
-class _Routing(Handle):
+class _TrainerRouting(Handle):
     def __init__(
-        self, trainer: Any, routing: Router | Split, routes: Routes, tokens: str | None
+        self, trainer: Any, routing: Router | Split, routes: RouteSources, tokens: str | None
     ) -> None:
         super().__init__()
         self._router = routes.check(routing, trainer.model)
@@ -64,7 +71,7 @@ class _Routing(Handle):
         self._trainer, self._routing, self._routes = trainer, routing, routes
         self._main: str = getattr(trainer.model, "main_input_name", "input_ids")
         self._tokens = tokens or self._main
-        self._figures: dict[str, float] = {}
+        self._summary: dict[str, float] = {}
         # The collator reads the rows, and puts the values in the batch under keys of our own.
         self._columns: dict[str, Source] = {}
         for (argument, name), source in routes.sources.items():
@@ -82,10 +89,13 @@ class _Routing(Handle):
             "log": self._log,
         }
         for method, around in methods.items():
-            self._undo.callback(surround(trainer, method, around))
+            self._undo.callback(wrap(trainer, method, around))
 
     def _loader(self, training: bool, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Build a loader whose collator drops the unused columns, once it has read ours."""
+        """Build a loader that keeps our columns until its collator has read them.
+
+        `remove_unused_columns` would drop them before that, so the collator does its job instead.
+        """
         trainer = self._trainer
         collator, dropping = trainer.data_collator, trainer.args.remove_unused_columns
         if dropping and not training:
@@ -113,30 +123,33 @@ class _Routing(Handle):
                 "The batch did not come through the trainer's data_collator, so it has no routes. "
                 "In get_train_dataloader, collate with self.data_collator."
             )
-        # The router takes the examples and the tokens from the model's first argument.
+        # The router finds the examples in the model's first argument, so pass the main one first.
         keys = sorted(inputs.keys() - self._columns.keys(), key=[self._main, *inputs].index)
         of = None if self._tokens == self._main else read(self._tokens, inputs)
         with self._routes.batch(self._routing, inputs, of):
             loss = inner(model, {key: inputs[key] for key in keys}, *args, **kw)
         scaler = self._trainer.accelerator.scaler
-        self._figures = figures(self._router, scaler) if _will_log(self._trainer) else {}
+        self._summary = summary_scalars(self._router, scaler) if _will_log(self._trainer) else {}
         return loss
 
     def _log(self, inner: Callable[..., Any], logs: dict[str, Any], *args: Any, **kw: Any) -> Any:
-        return inner(logs | self._figures if "loss" in logs else logs, *args, **kw)
+        return inner(logs | self._summary if "loss" in logs else logs, *args, **kw)
 
 
 def _check_parallelism(trainer: Any) -> None:
     if trainer.args.n_gpu > 1:
-        raise unsupported("nn.DataParallel")
+        raise unsupported_parallelism("nn.DataParallel")
     if trainer.is_deepspeed_enabled:
-        raise unsupported("DeepSpeed")
+        raise unsupported_parallelism("DeepSpeed")
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
-        raise unsupported("FSDP1")
+        raise unsupported_parallelism("FSDP1")
 
 
 def _will_log(trainer: Any) -> bool:
-    """Whether the gradient is complete, and its step may be logged. By then it is gone."""
+    """Whether this backward completes a gradient whose step may be logged.
+
+    The trainer clears gradients before it logs, so the summary has to be taken in advance.
+    """
     state, accumulation = trainer.state, trainer.accelerator.gradient_state
     step, strategy = state.global_step + 1, trainer.args.logging_strategy
     return bool(accumulation.sync_gradients) and (

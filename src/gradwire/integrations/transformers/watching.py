@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from gradwire.integrations.announcing import announce
-from gradwire.integrations.surround import surround
-from gradwire.integrations.transformers.library import check, transformers
+from gradwire.integrations.finding_log import log_new_findings
+from gradwire.integrations.transformers.library import check_trainer, transformers
 from gradwire.selection import Where
+from gradwire.torch_compat.patching import wrap
 from gradwire.watching import Watcher
 
 
@@ -26,7 +26,7 @@ def watch_trainer(trainer: Any, where: Where | None = None, *, every: int = 1) -
     Returns:
         The watcher. Removing it also leaves the trainer as it was.
     """
-    check(trainer)
+    check_trainer(trainer)
     return _TrainerWatcher(trainer, where, every)
 
 
@@ -34,17 +34,18 @@ class _TrainerWatcher(Watcher):
     def __init__(self, trainer: Any, where: Where | None, every: int) -> None:
         super().__init__(trainer.model, where, every, trainer.accelerator.scaler, updates=True)
         self._trainer = trainer
-        self._told: set[tuple[str, str]] = set()
-        self._undo.callback(surround(trainer, "log", self._log))
+        self._logged: set[tuple[str, str]] = set()
+        self._undo.callback(wrap(trainer, "log", self._log))
 
     def _log(self, inner: Callable[..., Any], logs: dict[str, Any], *args: Any, **kw: Any) -> Any:
         if "loss" not in logs:
             return inner(logs, *args, **kw)
         trainer, report = self._trainer, self.report()
         if trainer.is_world_process_zero():
-            announce(report, self._told)
+            log_new_findings(report, self._logged)
         layers, count = report.scalars(), "gradwire/findings"
         result = inner(logs | {count: layers.pop(count)}, *args, **kw)
+        # Send each layer's figures to every callback but those that print.
         loggers = copy.copy(trainer.callback_handler)
         console = (transformers.PrinterCallback, transformers.ProgressCallback)
         loggers.callbacks = [each for each in loggers.callbacks if not isinstance(each, console)]

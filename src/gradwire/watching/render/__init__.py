@@ -1,1 +1,1 @@
-"""A report as text, as a Rich table and as HTML."""
+"""A report as text, as a Rich table, as HTML and as JSON."""

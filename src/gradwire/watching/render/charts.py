@@ -2,15 +2,12 @@
 
 import html
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradwire.core.extras import require
-from gradwire.watching.figures import label
-from gradwire.watching.layers import enclosing
+from gradwire.selection.where import enclosing
+from gradwire.watching.figures import ReportData, label
 from gradwire.watching.render.table import rows
-
-if TYPE_CHECKING:
-    from gradwire.watching.report import Report
 
 _NORMS = {
     "grad_output_norm": ("output gradient", "#2563eb"),
@@ -23,7 +20,7 @@ _NAME_LENGTH = 30
 _DECADES = 12  # the widest span of the colour scale
 
 
-def flow(report: "Report") -> Any:
+def norms_by_depth(report: ReportData) -> Any:
     """Return each layer's norms by depth, in the last step in which all were finite, if any."""
     go = require("plotly.graph_objects", "watch")
     names = [_text(name) for name in report.layers]
@@ -31,7 +28,7 @@ def flow(report: "Report") -> Any:
     finite = (
         at
         for at in reversed(range(len(report.history_steps)))
-        if not any(_flaw(history[key][at]) for history in histories for key in _NORMS)
+        if not any(_zero_or_non_finite(history[key][at]) for history in histories for key in _NORMS)
     )
     shown, few = next(finite, -1), len(names) < 200
     figure = go.Figure()
@@ -57,8 +54,8 @@ def flow(report: "Report") -> Any:
     return _finish(figure, 420).update_layout(legend=legend, margin={"l": 110})
 
 
-def heat(report: "Report") -> Any:
-    """Return one norm for each layer and step, with buttons that choose the norm."""
+def norms_over_time(report: ReportData) -> Any:
+    """Return a heat map by layer and step, with buttons that choose the norm."""
     go = require("plotly.graph_objects", "watch")
     histories = [layer.history for layer in report.layers.values()]
     shared = {"x": report.history_steps, "hoverongaps": False}
@@ -79,7 +76,7 @@ def heat(report: "Report") -> Any:
             **shared,
         )
         figure.add_heatmap(
-            z=[[_flaw(value) for value in history[key]] for history in histories],
+            z=[[_zero_or_non_finite(value) for value in history[key]] for history in histories],
             zmin=0,
             zmax=1,
             colorscale=[[0, "#cbd5e1"], [1, _RED]],
@@ -108,7 +105,7 @@ def _log(value: float | None) -> float | None:
     return round(math.log10(value), 2) if value and math.isfinite(value) else None
 
 
-def _flaw(value: float | None) -> int | None:
+def _zero_or_non_finite(value: float | None) -> int | None:
     """Return 0 for a zero and 1 for a non-finite norm: neither has a logarithm."""
     return None if value is None or _log(value) is not None else int(value != 0)
 
@@ -117,10 +114,10 @@ def _text(name: str) -> str:
     return html.escape(label(name), quote=False)  # Plotly reads tags in its labels
 
 
-def _ticks(report: "Report") -> dict[str, Any]:
+def _ticks(report: ReportData) -> dict[str, Any]:
     names = list(report.layers)
     positions = list(range(0, len(names), math.ceil(len(names) / _TICKS)))
-    # What all the names start with, such as "model.layers.", tells none apart.
+    # Drop a prefix that all the names share, such as "model.layers.".
     shared = (m for m in enclosing(names[0]) if all(n.startswith(f"{m}.") for n in names))
     start = len(prefix) + 1 if (prefix := next(shared, "")) and len(names) > _TICKS else 0
     cuts = [max(start, len(name) - _NAME_LENGTH) for name in names]

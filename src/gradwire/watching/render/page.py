@@ -2,30 +2,31 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradwire.core.extras import require
-from gradwire.watching.figures import label
+from gradwire.watching.figures import ReportData, label
 from gradwire.watching.render import charts, table
 
-if TYPE_CHECKING:
-    from gradwire.watching.report import Report
 
-
-def fragment(report: "Report") -> str:
+def fragment(report: ReportData) -> str:
     """Return the findings and the table, with no script, for a notebook's cell."""
     return _render("report.html", report, charts={})
 
 
-def whole(report: "Report") -> str:
+def standalone(report: ReportData) -> str:
     """Return a page that holds Plotly itself, so that it opens offline."""
     library = require("plotly.offline", "watch").get_plotlyjs()
-    drawn = {} if report.step is None else {"flow": charts.flow, "heat": charts.heat}
+    drawn = (
+        {}
+        if report.step is None
+        else {"flow": charts.norms_by_depth, "heat": charts.norms_over_time}
+    )
     figures = {name: json.loads(draw(report).to_json()) for name, draw in drawn.items()}
     return _render("page.html", report, charts=figures, library=library)
 
 
-def _render(template: str, report: "Report", **values: Any) -> str:
+def _render(template: str, report: ReportData, **values: Any) -> str:
     jinja = require("jinja2", "watch")
     environment = jinja.Environment(
         loader=jinja.FileSystemLoader(Path(__file__).parent / "templates"),

@@ -1,12 +1,8 @@
 """The heading and the table that every renderer shows."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from gradwire.watching.figures import GradientStats, LayerReport, counted, label, number
-
-if TYPE_CHECKING:
-    from gradwire.watching.report import Report
+from gradwire.watching.figures import GradientStats, LayerReport, ReportData, counted, label, number
 
 BRIEF = ("layer", "type", "grad out", "grad in", "grad param", "zeros", "update")
 SIDES = ("output gradient", "input gradient", "parameter gradient")
@@ -14,7 +10,7 @@ STATS = ("norm", "RMS", "max", "zeros", "non-finite")
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     """One layer, with the kinds of the findings that point at it."""
 
     layer: LayerReport
@@ -47,7 +43,7 @@ def _cells(stats: GradientStats | None) -> list[str]:
 
 
 def share(value: float | None) -> str:
-    """Format a share, keeping 0% and 100% for none and all."""
+    """Format a share, so that 0% and 100% mean exactly none and all."""
     if value is None:
         return "-"
     if 0 < value < 0.01:
@@ -55,7 +51,7 @@ def share(value: float | None) -> str:
     return ">99%" if 0.99 < value < 1 else f"{value:.0%}"
 
 
-def rows(report: "Report") -> list[Row]:
+def rows(report: ReportData) -> list[TableRow]:
     """Return a row for each layer."""
     kinds: dict[str, dict[str, None]] = {}
     for finding in report.findings:
@@ -64,13 +60,13 @@ def rows(report: "Report") -> list[Row]:
         kinds.setdefault(name, {})[finding.kind] = None
     affected = {name for finding in report.findings for name in finding.layers}
     return [
-        Row(layer, ", ".join(kinds.get(name, ())), name in affected)
+        TableRow(layer, ", ".join(kinds.get(name, ())), name in affected)
         for name, layer in report.layers.items()
     ]
 
 
-def heading(report: "Report") -> str:
-    """Say what the report is of."""
+def heading(report: ReportData) -> str:
+    """Return the first line: the model, and the step that is shown."""
     if report.step is None:
         return f"{report.model}: no backward pass has been watched yet"
     return (
@@ -79,6 +75,6 @@ def heading(report: "Report") -> str:
     )
 
 
-def verdict(report: "Report") -> str:
-    """Count the findings."""
+def verdict(report: ReportData) -> str:
+    """Return the line that counts the findings."""
     return counted(len(report.findings), "finding") if report.findings else "No findings"

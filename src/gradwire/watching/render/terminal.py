@@ -2,20 +2,17 @@
 
 import textwrap
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from gradwire.core.extras import require
-from gradwire.watching.figures import label
+from gradwire.watching.figures import ReportData, label
 from gradwire.watching.render.table import BRIEF, heading, rows, verdict
-
-if TYPE_CHECKING:
-    from gradwire.watching.report import Report
 
 _WORDS = 2  # the leading columns that hold words, not figures
 _WRAP = 88
 
 
-def plain(report: "Report") -> str:
+def plain(report: ReportData) -> str:
     """Return the report as text, with the standard library alone."""
     if report.step is None and not report.findings:
         return heading(report)
@@ -29,7 +26,7 @@ def plain(report: "Report") -> str:
     return "\n".join(lines)
 
 
-def _columns(report: "Report") -> Iterator[str]:
+def _columns(report: ReportData) -> Iterator[str]:
     if not report.layers:
         return
     marked = [(list(BRIEF), ""), *((row.brief(), row.kinds) for row in rows(report))]
@@ -49,7 +46,7 @@ def _wrapped(text: str, indent: str) -> list[str]:
     return wrapper.wrap(text)
 
 
-def styled(report: "Report") -> Any:
+def styled(report: ReportData) -> Any:
     """Return the report as a Rich renderable."""
     # Every string goes in as `Text`, or Rich would read a name such as `[red]` as markup.
     text = require("rich.text", "watch").Text
@@ -77,9 +74,9 @@ def styled(report: "Report") -> Any:
     return require("rich.console", "watch").Group(*parts)
 
 
-def show(report: "Report", file: IO[str] | None) -> None:
+def show(report: ReportData, file: IO[str] | None) -> None:
     """Print the report with Rich."""
     console = require("rich.console", "watch").Console(file=file)
-    if not console.is_terminal:  # a log has no width to fold names into
+    if not console.is_terminal:  # a log file has no width limit, so keep names on one line
         console.width = max(console.width, *(90 + len(name) for name in ["", *report.layers]))
     console.print(styled(report))

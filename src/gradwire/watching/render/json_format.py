@@ -4,21 +4,25 @@ import json
 import math
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from gradwire.core.errors import GradwireError
-from gradwire.watching.figures import ABSENT, SERIES, Finding, GradientStats, LayerReport
-
-if TYPE_CHECKING:
-    from gradwire.watching.report import Report
+from gradwire.watching.figures import (
+    ABSENT,
+    SERIES,
+    Finding,
+    GradientStats,
+    LayerReport,
+    ReportData,
+)
 
 VERSION = 1
 _SIDES = ("grad_output", "grad_input", "param_grad")
 
 
-def to_dict(report: "Report") -> dict[str, Any]:
+def to_dict(report: ReportData) -> dict[str, Any]:
     """Return the report as dicts, lists, strings and numbers."""
     return {
         "version": VERSION,
@@ -35,7 +39,7 @@ def to_dict(report: "Report") -> dict[str, Any]:
     }
 
 
-def to_json(report: "Report") -> str:
+def to_json(report: ReportData) -> str:
     """Return the report as strict JSON."""
     return json.dumps(_strict(to_dict(report)), allow_nan=False)
 

@@ -1,4 +1,4 @@
-"""From the columns of a collated batch to `router.batch` or `split.batch`."""
+"""Read the arguments of `router.batch` or `split.batch` from a collated batch."""
 
 from collections.abc import Callable, Mapping
 from numbers import Real
@@ -17,7 +17,7 @@ Sources: TypeAlias = Mapping[str, Source] | None
 
 
 def read(source: Source, data: Any) -> Any:
-    """Return what a source says of a row or a batch."""
+    """Return a source's value for a dataset row or a batch."""
     if not isinstance(source, str):
         return source(data) if callable(source) else source
     if not isinstance(data, Mapping):
@@ -33,7 +33,7 @@ def read(source: Source, data: Any) -> Any:
     return data[source]
 
 
-class Routes:
+class RouteSources:
     """Where each weight, silence flag and label comes from, by `(argument, region or label)`."""
 
     def __init__(
@@ -92,7 +92,7 @@ class Routes:
         return router
 
     def batch(self, routing: Router | Split, data: Any, of: Tensor | None = None) -> Batch:
-        """Return the block for a collated batch. A matrix holds one value for each token `of`."""
+        """Return the `with` block for a collated batch. 2-D values become `per_token(..., of)`."""
         found: dict[str, dict[str, Any]] = {"weights": {}, "silence": {}, "labels": {}}
         for (argument, name), source in self.sources.items():
             value = read(source, data)
@@ -113,14 +113,14 @@ def _as_flags(value: Any) -> Any:
     return value
 
 
-def figures(router: Router, scaler: torch.amp.GradScaler | None) -> dict[str, float]:
-    """Return the router's summary for a logger, just after a backward."""
+def summary_scalars(router: Router, scaler: torch.amp.GradScaler | None) -> dict[str, float]:
+    """Return the router's summary for a logger. Call it before the scaler unscales `.grad`."""
     scale = 1.0 if scaler is None else scaler.get_scale()
     scalars = router.summary().scalars().items()
     return {key: value / scale if key.endswith("/grad_norm") else value for key, value in scalars}
 
 
-def unsupported(stack: str) -> RoutingError:
+def unsupported_parallelism(stack: str) -> RoutingError:
     """Return the error for a kind of parallelism that hides the model's parameters or calls."""
     return RoutingError(
         f"Routing cannot be exact under {stack}, which runs copies of the parameters. Use DDP "
