@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import gradwire as gw
 from benchmarks.harness import DEVICE, Step, compare, compare_memory
-from benchmarks.workloads import example_losses, gpt2, tiny_mlp, tokens
+from benchmarks.workloads import example_losses, gpt2, tokens
 from gradwire.selection import resolve
 
 Losses = Callable[[nn.Module, Tensor], Tensor]
@@ -17,15 +17,24 @@ UNITS = gw.hidden_units("**.mlp", slice(0, 128))
 
 
 class Workload:
-    """A model and a batch. `region` learns from the first half, and the rest from the other."""
+    """A model and a batch. `region` learns from the examples `first`, and `rest` from the others.
+
+    By default `first` is the first half of the batch.
+    """
 
     def __init__(
-        self, model: nn.Module, x: Tensor, losses: Losses, region: Any, rest: Any = gw.REST
+        self,
+        model: nn.Module,
+        x: Tensor,
+        losses: Losses,
+        region: Any,
+        rest: Any = gw.REST,
+        first: Tensor | None = None,
     ):
         self.model, self.x, self.losses = model, x, losses
         self.regions = {"first": region, "second": rest}
-        self.first = torch.arange(len(x), device=DEVICE) < len(x) // 2
-        self.halves = {"first": self.first, "second": ~self.first}
+        self.first = torch.arange(len(x), device=DEVICE) < len(x) // 2 if first is None else first
+        self.weights = {"first": self.first, "second": ~self.first}
         inside = {slot.get(): cover for slot, cover in resolve(model, region).items()}
         outside = gw.complement(region) if rest is gw.REST else rest
         self.parts = list(inside), [slot.get() for slot in resolve(model, outside)]
@@ -81,7 +90,7 @@ class Workload:
 
     def rivals(self) -> dict[str, Step]:
         return {
-            "gw.route, hard halves": self.routed(self.halves),
+            "gw.route, hard halves": self.routed(self.weights),
             "one backward per region": self.backward_per_region,
             "the batch split by label": self.split_batch,
         }
@@ -111,7 +120,7 @@ def variants(work: Workload) -> dict[str, Step]:
         "gw.isolate, six of eight examples unlabelled": work.under(_isolated),
         "gw.route, 32 regions of scattered units, hard": work.routed(hard, scattered),
         "gw.route, the same, real-valued": work.routed(real, scattered),
-        "gw.route, a random half of every weight, hard halves": work.routed(work.halves, entries),
+        "gw.route, a random half of every weight, hard halves": work.routed(work.weights, entries),
     }
 
 
@@ -122,11 +131,6 @@ def resnet() -> Workload:
     return Workload(resnet18().eval().to(DEVICE), x, lambda m, x: m(x).logsumexp(1), "layer4")
 
 
-def tiny() -> Workload:
-    x = torch.randn(64, 64, device=DEVICE)
-    return Workload(tiny_mlp(), x, lambda m, x: m(x).sum(1), "4", "10")
-
-
 def main() -> None:
     work = language_model()
     steps = {**work.rivals(), **variants(work)}
@@ -135,9 +139,7 @@ def main() -> None:
     work = resnet()
     compare("Routing: ResNet-18 in eval, layer4 and the rest", work.plain, work.rivals())
     compare_memory("Routing: ResNet-18", work.plain, work.rivals())
-    work = tiny()
-    compare("Routing: 8 x Linear(64, 64), two routed", work.plain, work.rivals(), repeat=50)
     for title, size in (("tokens", {"batch": 80}), ("layers", {"layers": 40})):
         work = language_model(**size)
-        steps = {"gw.route, hard halves": work.routed(work.halves)}
+        steps = {"gw.route, hard halves": work.routed(work.weights)}
         compare(f"Routing: GPT-2 with ten times the {title}", work.plain, steps, rounds=3)

@@ -20,7 +20,7 @@ def step_of(work: Workload, wrap: Callable[[nn.Module], nn.Module], routed: bool
     router = gw.route(model, work.regions) if routed else None
 
     def step() -> None:
-        with router.batch(work.halves) if router else contextlib.nullcontext():
+        with router.batch(work.weights) if router else contextlib.nullcontext():
             loss = work.losses(model, work.x).sum()
         loss.backward()
         model.zero_grad()

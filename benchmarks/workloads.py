@@ -27,9 +27,25 @@ def gpt2(layers: int = 4, width: int = 384) -> nn.Module:
     return GPT2LMHeadModel(config).to(DEVICE)
 
 
-def tokens(batch: int = 8, length: int = 128) -> Tensor:
-    """A batch of random token ids for `gpt2`."""
-    return torch.randint(2048, (batch, length), device=DEVICE)
+def narrow_llama(layers: int = 16) -> nn.Module:
+    """A Llama of width 16 with vocabulary 64: a step is all overhead, as on a fast GPU."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=64,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config).to(DEVICE)
+
+
+def tokens(batch: int = 8, length: int = 128, vocabulary: int = 2048) -> Tensor:
+    """A batch of random token ids, by default for `gpt2`."""
+    return torch.randint(vocabulary, (batch, length), device=DEVICE)
 
 
 def example_losses(model: nn.Module, ids: Tensor) -> Tensor:
