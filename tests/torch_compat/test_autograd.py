@@ -11,6 +11,7 @@ from gradwire.torch_compat.autograd import (
     direct_apply,
     force_enable_grad,
     in_func_transform,
+    is_node_of,
     next_node_number,
     node_number,
     retains_graph,
@@ -152,3 +153,17 @@ def test_a_backward_that_raises_drops_the_wait():
     with pytest.raises(ZeroDivisionError):
         y.sum().backward()
     assert (events, waits[0]()) == ([], None)
+
+
+def test_a_node_knows_its_function():
+    class Copy(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+    class Other(Copy):
+        pass
+
+    x = torch.ones(1, requires_grad=True)
+    assert is_node_of(Other.apply(x).grad_fn, Copy) and not is_node_of(Copy.apply(x).grad_fn, Other)
+    assert not is_node_of(x.sin().grad_fn, Copy)

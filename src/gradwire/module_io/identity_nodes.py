@@ -13,13 +13,12 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.open_batches import OPEN, apply_identity
 from gradwire.module_io.call_handler import ModuleLabel
-from gradwire.torch_compat.autograd import direct_apply, in_func_transform, node_number
+from gradwire.torch_compat.autograd import direct_apply, in_func_transform, is_node_of, node_number
 from gradwire.torch_compat.tensors import alias_of, version
 
 Grads = Sequence[Tensor | None]
@@ -168,12 +167,6 @@ def alias_with_history(memory: Tensor, history: Tensor) -> Tensor:
     """Return an alias of `memory` whose gradient goes to `history`, a tensor of equal values."""
     alias: Tensor = _AliasWithHistory.apply(history, (memory,))
     return alias
-
-
-def is_node_of(node: object, functions: type[Function] | tuple[type[Function], ...]) -> bool:
-    """Whether an autograd node was made by one of these functions, or by a subclass."""
-    # `FunctionMeta` in torch/autograd/function.py sets `_forward_cls`.
-    return isinstance(node, BackwardCFunction) and issubclass(node._forward_cls, functions)  # type: ignore[attr-defined]
 
 
 def hook_of(node: Any) -> GradHook | JointHook | None:

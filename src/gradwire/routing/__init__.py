@@ -1,12 +1,16 @@
-"""Routing: which examples or tokens teach which parameters, in one backward pass."""
+"""Routing: which examples or tokens teach which parameters, in one backward pass.
 
-from gradwire.routing.attachment import routed
-from gradwire.routing.batch import Batch
+`tracking` follows the examples, and `parameter_uses` finds where they meet parameters. This package
+adds named regions, a batch's weights, and the strategy that takes a weighted sum of the rows.
+"""
+
+from gradwire.parameter_uses.attachment import tracked_parameters as routed
+from gradwire.routing.batch import Batch, silenced_entries
 from gradwire.routing.isolate import Split, isolate
-from gradwire.routing.marks import mark_examples
 from gradwire.routing.router import Router, route
 from gradwire.routing.summary import Summary
-from gradwire.routing.weights import per_token
+from gradwire.routing.user_weights import per_token
+from gradwire.tracking.mark_examples import mark_examples
 
 __all__ = [
     "Batch",
@@ -18,4 +22,5 @@ __all__ = [
     "per_token",
     "route",
     "routed",
+    "silenced_entries",
 ]

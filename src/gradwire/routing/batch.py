@@ -1,16 +1,26 @@
 """The block in which a forward is routed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+from torch import Tensor
+
+from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import RoutingError, suggest
-from gradwire.core.open_batches import OPEN
-from gradwire.routing import marks
-from gradwire.routing.boundary import axes_of
-from gradwire.routing.plan import REVISED, Plan
-from gradwire.routing.setting import Setting
-from gradwire.routing.tracker import Tracker
-from gradwire.routing.weights import Given, PerToken, to_host
+from gradwire.core.slots import Slot
+from gradwire.parameter_uses.attachment import ModelAttachment
+from gradwire.parameter_uses.batch_mode import batch_handlers
+from gradwire.parameter_uses.eager_handler import EagerUseHandler
+from gradwire.parameter_uses.silence import EagerSilence
+from gradwire.routing.batch_weights import BatchWeights
+from gradwire.routing.user_weights import PerToken, to_host
+from gradwire.routing.weighted_sum import WeightedSum, revised_weights
+from gradwire.tracking.example_values import ExampleValues
+from gradwire.tracking.mark_examples import MARKED_AHEAD
+from gradwire.tracking.mode import TrackingMode, mode_of, open_modes
+from gradwire.tracking.model_boundary import input_tag
+from gradwire.tracking.state import BatchState
+from gradwire.tracking.tags import ExampleTag
 
 Weights = Mapping[str, Any]
 """By region: a number, one for each example (list, array or tensor), or `per_token(...)`."""
@@ -20,146 +30,172 @@ class Batch:
     """One batch's weights, as a context manager. Made by `Router.batch`."""
 
     def __init__(
-        self, setting: Setting, plan: Plan, weights: Weights | None, silence: Weights | None
+        self,
+        attachment: ModelAttachment,
+        names: list[str],
+        weights: Weights | None,
+        silence: Weights | None,
+        count: Callable[[list[int]], None],
     ) -> None:
-        self._plan = plan
-        self._tracker = Tracker(setting, plan, plan.new_ticket(True))
-        self._sequences: list[Any] = []
-        self._assigned: dict[str, int] = {}  # how many calls came before
-        self._used = self._open = False
-        self._give({} if weights is None else weights, {} if silence is None else silence)
+        self._attachment, self._names = attachment, names
+        self._state = BatchState(attachment.model)
+        self._sequences: list[Tensor] = []  # the inputs named by `per_token(of=...)`
+        self._assigned_after: dict[str, int] = {}  # how many calls had come before
+        self._mode: TrackingMode | None = None
+        self._was_entered = False
+        given = self._read({} if weights is None else weights, {} if silence is None else silence)
+        self._sum = WeightedSum(self._state, self._checked(*given), count)
+        self._choose_tokens()
 
     def assign(self, weights: Weights) -> None:
         """Give regions their weights. Inside the block, this may come after the forward.
 
         The weights are for all of the block's forwards.
         """
-        if self._used and not self._open:
+        if self._mode is not None:
+            self._mode.unseen(self._assign, weights)
+            self._mode.unseen(self._tag_sequences, self._mode)
+        elif not self._was_entered:
+            self._assign(weights)
+        else:
             raise RoutingError(
                 "batch.assign was called after the batch's block had ended. Call it inside the "
                 "`with router.batch(...)` block."
             )
-        plan = self._plan
-        again = [n for n in plan.names if n in weights and plan.names.index(n) in plan.taught]
-        if any(0 < self._assigned.get(name, 0) < plan.calls for name in again):
-            raise RoutingError(f"Region {again[0]!r} {REVISED}")
-        self._give(weights, {})
-        self._assigned |= dict.fromkeys(weights, plan.calls)
-        plan.revised = again[0] if again and plan.calls else plan.revised
 
-    def _give(self, weights: Weights, silence: Weights) -> None:
-        plan, tracker = self._plan, self._tracker
+    def _assign(self, weights: Weights) -> None:
+        old, calls, sizes = self._sum.weights, self._sum.calls, self._state.sizes
+        before = sizes.values, list(self._sequences)
+        try:
+            new = self._read(weights, {})[0]
+            again = [self._names[region] for region in sorted(new) if region in old.weights]
+            if any(0 < self._assigned_after.get(name, 0) < calls for name in again):
+                raise revised_weights(again[0])
+            self._sum.set_weights(self._checked(old.weights | new, old.silence))
+        except BaseException:
+            sizes.values, self._sequences = before
+            raise
+        self._assigned_after |= dict.fromkeys(weights, calls)
+        if again and calls:
+            self._sum.revised = again[0]
+        if not sizes.inputs:
+            self._choose_tokens()
+
+    def _read(self, weights: Weights, silence: Weights) -> list[dict[int, ExampleValues]]:
+        """Check and copy what the user gave, and return the weights and the flags by region."""
+        names = self._names
         for given in (weights, silence):
             if not isinstance(given, Mapping):
                 raise RoutingError(
                     f"Expected a dict from region names to weights, got {type(given).__name__}. "
-                    f"The regions are {plan.names}."
+                    f"The regions are {names}."
                 )
             for name in given:
-                if name not in plan.names:
+                if name not in names:
                     raise RoutingError(
-                        f"The router has no region {name!r}.{suggest(str(name), plan.names)} "
-                        f"Its regions are {plan.names}."
+                        f"The router has no region {name!r}.{suggest(str(name), names)} "
+                        f"Its regions are {names}."
                     )
-        before = plan.taught, plan.silent, plan.sizes, list(self._sequences)
-        was, tracker.paused = tracker.paused, True
-        try:
-            values = iter(to_host(weights, silence))
-            plan.taught, plan.silent = (
-                {
-                    **old,
-                    **{
-                        plan.names.index(n): Given(next(values), self._seq(w))
-                        for n, w in new.items()
-                    },
-                }
-                for old, new in ((plan.taught, weights), (plan.silent, silence))
-            )
-            plan.check_sizes()
-            for use in tracker.unchecked or ():
-                plan.check(*use)
-        except BaseException:
-            plan.taught, plan.silent, plan.sizes, self._sequences = before
-            raise
-        finally:
-            tracker.paused = was
-        plan.cache.clear()
-        plan.ready = False
-        if not plan.sizes or not self._open:
-            # Following tokens costs time and memory, so it is done only if they may be needed.
-            complete = len(plan.taught) == len(plan.names)
-            every = (*plan.taught.values(), *plan.silent.values())
-            tracker.tokens = not complete or any(g.values.ndim == 2 and g.seq == 0 for g in every)
-            tracker.unchecked = None if complete else []
-        if self._open:
-            self._tag_sequences()
+        values = iter(to_host(weights, silence))
+        return [
+            {
+                names.index(name): ExampleValues(
+                    next(values), self._sequence(w), f"Region {name!r}"
+                )
+                for name, w in given.items()
+            }
+            for given in (weights, silence)
+        ]
 
-    def _seq(self, weights: Any) -> int:
-        """Return the number of the sequence that weights count: 0 is the first input's."""
+    def _checked(
+        self, weights: dict[int, ExampleValues], silence: dict[int, ExampleValues]
+    ) -> BatchWeights:
+        self._state.sizes.values = (*weights.values(), *silence.values())
+        self._state.sizes.check()
+        return BatchWeights(self._names, weights, silence, self._state.checks)
+
+    def _choose_tokens(self) -> None:
+        """Follow the first input's tokens only if weights or flags need them, or still might."""
+        by_token = any(g.values.ndim == 2 and g.sequence == 0 for g in self._state.sizes.values)
+        self._state.follows_tokens = by_token or not self._sum.weights.is_complete
+
+    def _sequence(self, weights: Any) -> int:
+        """Return the number of the sequence whose tokens some weights count. See `OwnerMap`."""
         if not isinstance(weights, PerToken):
             return 0
-        tracker = self._tracker
+        state = self._state
         for number, tensor in enumerate(self._sequences, 1):
             if weights.of is tensor:
                 return number
-        started = bool(tracker.first_inputs) or self._plan.recorded
-        first = weights.of is None or any(ref() is weights.of for ref in tracker.first_inputs)
-        if started and not (first and tracker.tokens):
+        is_first = weights.of is None or any(ref() is weights.of for ref in state.first_inputs)
+        if (state.first_inputs or state.has_uses) and not (is_first and state.follows_tokens):
             raise RoutingError(
                 "These per-token weights came after a forward that did not follow their tokens. "
                 "Give them before the forward; or, for the first input's tokens, leave their "
                 "region out of router.batch(...) and assign it afterwards."
             )
-        if first:
+        if weights.of is None or is_first:
             return 0
         self._sequences.append(weights.of)
         return len(self._sequences)
 
-    def _tag_sequences(self) -> None:
-        tracker = self._tracker
-        with tracker.pause():
-            for number, tensor in enumerate(self._sequences, 1):
-                rows = axes_of(tensor, tracker.setting.batch_dim, number)[0]
-                marks.count(self._plan, rows)
-                if tracker.rows_of(tensor) is None or tracker.rows_of(tensor).tokens != rows.tokens:  # type: ignore[union-attr]
-                    tracker.tag(tensor, rows)
-            self._plan.check_sizes()
+    def _tag_sequences(self, mode: TrackingMode) -> None:
+        for number, tensor in enumerate(self._sequences, 1):
+            tag, old = (
+                input_tag(tensor, self._state.model.batch_dim, number)[0],
+                mode.tags.get(tensor),
+            )
+            self._state.sizes.add_tagged(tag)
+            self._state.sizes.check()
+            if not isinstance(old, ExampleTag) or old.tokens != tag.tokens:
+                mode.tags.set(tensor, tag)
 
     def __enter__(self) -> Self:
-        tracker = self._tracker
-        if self._used or any(type(s) is Tracker and s.owner is tracker.owner for s in OPEN.batches):
+        attachment, outer = self._attachment, mode_of(self._attachment)
+        if self._was_entered or (outer is not None and isinstance(outer.eager, EagerUseHandler)):
             raise RoutingError(
                 "A router's batches cannot be nested or entered twice. End the open one, and call "
                 "router.batch(...) anew for each forward."
             )
-        tracker.setting.begin_block()
-        tracker.setting.excused.clear()
-        tracker.open()
-        self._used = self._open = True
+        flags = self._sum.weights.silence
+        silence = EagerSilence(flags, self._state.checks)
+        memo = attachment.memos[tuple(sorted(flags))]
+        attachment.excused.clear()
+        mode = self._mode = attachment.open_mode(
+            batch_handlers(self._state, self._sum, silence, memo)
+        )
+        self._was_entered = True
         try:
-            for tensor, tag in list(marks.MARKED.items()) if marks.MARKED else ():
-                if tracker.weight_of(tensor) is None:
-                    tracker.tag(tensor, tag)
+            for tensor, tag in list(MARKED_AHEAD.items()) if MARKED_AHEAD else ():
+                if mode.tags.get(tensor) is None:
+                    mode.tags.set(tensor, tag)
             if self._sequences:
-                self._tag_sequences()
+                mode.unseen(self._tag_sequences, mode)
         except BaseException:
             self._close()
             raise
         return self
 
     def _close(self) -> None:
-        self._open, self._sequences = False, []
-        self._tracker.unchecked = None
-        self._tracker.close()
+        mode, self._mode, self._sequences = self._mode, None, []
+        self._sum.end_block()
+        if mode is not None:
+            mode.close()
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._close()
         if kind is None:
-            self._plan.check_aligned()
-            if self._plan.silent:  # which needs no backward to matter
-                self._plan.check_confirmed()
-            if refusals := [refusal for cell in self._plan.escaped for refusal in cell]:
-                raise RoutingError(refusals[0])
-        if kind is None and self._plan.recorded:
-            self._plan.check_complete()
-            self._plan.check_sizes()
+            self._state.checks.check_assumptions(in_backward=False)
+            if self._state.has_uses:
+                self._sum.weights.check_complete()
+                self._state.sizes.check()
+
+
+def silenced_entries() -> Iterator[tuple[Slot, int, EntryMask]]:
+    """Yield what this thread's open batches silence, as `(parameter, region, entries)`."""
+    for mode in open_modes():
+        if isinstance(mode.eager, EagerUseHandler) and isinstance(mode.owner, ModelAttachment):
+            flags = mode.eager.recorder.silence.flags
+            for gates in mode.owner.gates if flags else ():
+                for region in flags.keys() & gates.partition.regions:
+                    yield gates.slot, region, gates.partition.entries(region)

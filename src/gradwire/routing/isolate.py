@@ -9,7 +9,7 @@ from gradwire.core.errors import RoutingError
 from gradwire.core.handles import Handle
 from gradwire.routing.batch import Batch
 from gradwire.routing.router import route
-from gradwire.routing.weights import PerToken, to_host
+from gradwire.routing.user_weights import PerToken, to_host
 from gradwire.selection import REST, Region
 
 
@@ -59,12 +59,12 @@ class Split(Handle):
                 "one label, or neither so that it teaches everything."
             )
 
-        def like(flag: torch.Tensor) -> Any:
+        def as_weights(flag: torch.Tensor) -> Any:
             return PerToken(flag, sequences[0]) if flag.ndim == 2 else flag
 
-        weights = {"forget": like(~flags[1]), "general": like(~flags[0])}
+        weights = {"forget": as_weights(~flags[1]), "general": as_weights(~flags[0])}
         return self.router.batch(
-            weights, silence=None if retain is None else {"forget": like(flags[1])}
+            weights, silence=None if retain is None else {"forget": as_weights(flags[1])}
         )
 
 

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from gradwire.core.errors import RoutingError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
-from gradwire.core.stillness import keep_still
-from gradwire.routing.attachment import attach
+from gradwire.core.optimizer_hooks import keep_still
+from gradwire.parameter_uses.attachment import ModelAttachment
 from gradwire.routing.batch import Batch, Weights
 from gradwire.routing.idle import idle_entries
-from gradwire.routing.plan import Plan
-from gradwire.routing.setting import Setting
-from gradwire.routing.shares import divide
+from gradwire.routing.partitioning import partition_parameters
 from gradwire.routing.summary import Summary, summarise
 from gradwire.routing.unrouted import unrouted
 from gradwire.routing.verify import verify
@@ -58,12 +56,14 @@ class Router(Handle):
             )
         self.model, self.regions = unwrap(model), dict(regions)
         self._names = list(regions)
-        self._setting = Setting(model, divide(model, regions), batch_dim, allow_mixing)
         self._examples = [0] * len(regions)
         self._lock = threading.Lock()
-        self._undo.callback(attach(model, self._setting))
+        partitions = partition_parameters(model, regions)
+        self._attachment = attachment = ModelAttachment(model, partitions, batch_dim, allow_mixing)
+        self._undo.callback(attachment.remove)
         if hold_idle:
-            self._undo.callback(keep_still(functools.partial(idle_entries, self._setting.gates)))
+            idle = functools.partial(idle_entries, attachment.gates)
+            self._undo.callback(keep_still(idle, attachment))
 
     def batch(self, weights: Weights | None = None, *, silence: Weights | None = None) -> Batch:
         """Return the context manager in which to run one batch's forward.
@@ -77,25 +77,22 @@ class Router(Handle):
             silence: For some regions, bool weights. Those examples or tokens compute as if the
                 region's entries were zero, and teach it nothing.
         """
-        return Batch(self._setting, Plan(self._names, self._count), weights, silence)
+        return Batch(self._attachment, self._names, weights, silence, self._count)
 
-    def _count(self, plan: Plan) -> None:
-        learners = [plan.learners(region) for region in range(len(self._names))]
+    def _count(self, more: list[int]) -> None:
         with self._lock:
-            for region, count in enumerate(learners):
-                self._examples[region] += count - plan.counted.get(region, 0)
-                plan.counted[region] = count
+            self._examples = [a + b for a, b in zip(self._examples, more, strict=True)]
 
     def unrouted(self) -> AbstractContextManager[None]:
         """Return a context manager in which every parameter learns as usual.
 
         It is for penalties and plain steps, and may stand inside a batch.
         """
-        return unrouted(self._setting)
+        return unrouted(self._attachment)
 
     def summary(self) -> Summary:
         """Return each region's parameters, entries, examples taught and present gradient norm."""
-        return summarise(self._names, self._setting.gates, self._examples)
+        return summarise(self._names, self._attachment.gates, self._examples)
 
     def verify(
         self,
@@ -119,16 +116,7 @@ class Router(Handle):
         Raises:
             RoutingError: Naming the parameters that differ.
         """
-        plan = Plan(self._names, lambda _: None)
-        verify(
-            self.model,
-            self._setting,
-            Batch(self._setting, plan, weights, None),
-            plan,
-            fn,
-            rtol,
-            atol,
-        )
+        verify(self.model, self._attachment, self._names, weights, fn, rtol, atol)
 
 
 def route(

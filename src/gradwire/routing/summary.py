@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gradwire.core.shards import gathered
-from gradwire.routing.gates import Gates
+from gradwire.parameter_uses.gates import SlotGates
 
 
 class RegionSummary(NamedTuple):
@@ -59,23 +59,23 @@ class Summary(Mapping[str, RegionSummary]):
 
 
 @torch.no_grad()
-def summarise(names: list[str], gates: list[Gates], examples: list[int]) -> Summary:
+def summarise(names: list[str], every: list[SlotGates], examples: list[int]) -> Summary:
     """Measure each region. With sharded parameters, every rank must call it."""
     regions = {}
     for number, name in enumerate(names):
-        own = [gate for gate in gates if number in gate.shares.regions]
+        own = [gates for gates in every if number in gates.partition.regions]
         squares = []
-        for gate in own:
-            grad = gate.slot.get().grad
+        for gates in own:
+            grad = gates.slot.get().grad
             if grad is not None:
                 grad = gathered(grad).to_dense()
-                inside = grad.where(gate.shares.mask(number, grad.device), 0)
+                inside = grad.where(gates.partition.mask(number, grad.device), 0)
                 wide = torch.promote_types(inside.dtype, torch.float32)
                 squares.append(torch.linalg.vector_norm(inside, dtype=wide))
         norms = torch.stack([s.to(squares[0].device) for s in squares]).tolist() if squares else []
         regions[name] = RegionSummary(
-            tuple(gate.slot.name for gate in own),
-            sum(gate.shares.covers[number].count() for gate in own),
+            tuple(gates.slot.name for gates in own),
+            sum(gates.partition.entries(number).count() for gates in own),
             examples[number],
             math.hypot(*norms),
         )

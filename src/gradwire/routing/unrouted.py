@@ -1,67 +1,69 @@
 """A block in which routed parameters learn as if there were no router."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwire.core.open_batches import OPEN
-from gradwire.core.open_batches import Identity as Step
-from gradwire.core.private.dispatch import running_function
-from gradwire.routing.follow.rows import replaced, tensors_in
-from gradwire.routing.gates import Leaf
-from gradwire.routing.scope import Scope
-from gradwire.routing.setting import Setting
-from gradwire.routing.side import Tie
+from gradwire.core.containers import map_op_tensors, op_tensors
+from gradwire.core.open_batches import Identity
+from gradwire.parameter_uses import nodes, traced_nodes
+from gradwire.parameter_uses.attachment import ModelAttachment
+from gradwire.parameter_uses.gates import ParameterTag
+from gradwire.parameter_uses.partition import Partition
+from gradwire.torch_compat.autograd import running_function
+from gradwire.tracking.mode import Args, Kwargs, OpHandler, mode_of
+from gradwire.tracking.op_rules.spec import Kind, OpSpec
+from gradwire.tracking.state import ForwardState
+from gradwire.tracking.tag_store import TagStore
 
-_ON_THE_PARAMETER = ("register_hook", "retain_grad", "set.data")
 
+class UnroutedHandler(OpHandler):
+    """Sends the whole gradient of each use of a routed parameter through its gate.
 
-class Unrouted(Scope):
-    """Sends each use of a routed parameter through its gate, whole."""
+    A custom Function's own backward cannot be sent there, so a parameter that one reads is added to
+    `excused`. That is `None` under Dynamo, which traces into such functions.
+    """
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting, setting.gates)
-        self.setting = setting
+    def __init__(
+        self,
+        tags: TagStore,
+        redirect: Callable[[Tensor, Tensor], Tensor],
+        excused: set[Partition] | None,
+    ) -> None:
+        self._tags, self._redirect, self._excused = tags, redirect, excused
 
-    def twin(self) -> Self:
-        return type(self)(self.setting)
-
-    def _gated(self, tensor: Tensor) -> Tensor:
-        leaf = getattr(tensor, self.key, None)
-        if not isinstance(leaf, Leaf) or leaf.target is None or not tensor.requires_grad:
+    def _through_gate(self, tensor: Tensor) -> Tensor:
+        tag = self._tags.get(tensor)
+        if not isinstance(tag, ParameterTag) or tag.target is None or not tensor.requires_grad:
             return tensor
-        alias: Tensor = Tie.apply(tensor.detach(), leaf.target, True)
-        return alias
+        return self._redirect(tensor.detach(), tag.target)
 
-    def handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tags = [getattr(t, self.key, None) for t in tensors_in(args, kwargs)]
-        leaves = [tag for tag in tags if isinstance(tag, Leaf)]
-        if leaves and torch.is_grad_enabled() and name not in _ON_THE_PARAMETER:
-            args, kwargs = replaced((args, kwargs), self._gated)
-        elif leaves and not torch.compiler.is_dynamo_compiling() and running_function():
-            self.setting.excused.update(leaf.shares for leaf in leaves)
+    def run(self, op: OpSpec, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        tags = [self._tags.get(tensor) for tensor in op_tensors(args, kwargs)]
+        routed = [tag.partition for tag in tags if isinstance(tag, ParameterTag)]
+        if routed and torch.is_grad_enabled() and op.kind not in (Kind.HOOK, Kind.SET_DATA):
+            args, kwargs = map_op_tensors((args, kwargs), self._through_gate)
+        elif routed and self._excused is not None and running_function():
+            self._excused.update(routed)
         return func(*args, **kwargs)
 
-    def apply_identity(self, tensors: Sequence[Tensor], step: Step) -> Sequence[Tensor]:
-        was, self.paused = self.paused, True
-        try:
-            return step([t if was else self._gated(t) for t in tensors], True)
-        finally:
-            self.paused = was
+    def apply_identity(self, tensors: Sequence[Tensor], identity: Identity) -> Sequence[Tensor]:
+        return identity([self._through_gate(tensor) for tensor in tensors], True)
 
 
 @contextmanager
-def unrouted(setting: Setting) -> Iterator[None]:
-    """Open the block, setting aside a batch of the same router that is open around it."""
-    setting.begin_block()
+def unrouted(attachment: ModelAttachment) -> Iterator[None]:
+    """Open the block. A batch of the same router that is open around it is paused meanwhile."""
+
+    def make_handlers(tags: TagStore, forward: ForwardState) -> tuple[OpHandler, OpHandler]:
+        eager = UnroutedHandler(tags, nodes.redirect, attachment.excused)
+        return eager, UnroutedHandler(tags, traced_nodes.redirect, None)
+
     with ExitStack() as stack:
-        for scope in OPEN.batches:
-            if scope.owner is setting:
-                stack.enter_context(scope.pause())
-        block = Unrouted(setting)
-        block.open()
-        stack.callback(block.close)
+        if (outer := mode_of(attachment)) is not None:
+            stack.enter_context(outer.pause())
+        stack.callback(attachment.open_mode(make_handlers).close)
         yield

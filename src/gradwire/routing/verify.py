@@ -8,23 +8,22 @@ from torch import Tensor, nn
 
 from gradwire.core.errors import RoutingError
 from gradwire.core.shards import gathered
-from gradwire.routing.batch import Batch
-from gradwire.routing.plan import Plan
-from gradwire.routing.setting import Setting
-from gradwire.routing.shares import FREE
-from gradwire.routing.sites import Conditions
+from gradwire.parameter_uses.attachment import ModelAttachment
+from gradwire.parameter_uses.partition import NO_REGION
+from gradwire.parameter_uses.replay import OpEnvironment
+from gradwire.routing.batch import Batch, Weights
 from gradwire.routing.unrouted import unrouted
 
 
 @contextmanager
-def _trial(model: nn.Module) -> Iterator[None]:
+def _without_lasting_effect(model: nn.Module) -> Iterator[None]:
     """Start with no gradients; put gradients, buffers and generators back afterwards."""
     parameters = list(model.parameters())
     grads = [p.grad for p in parameters]
     buffers = [
         (m, n, b, b.clone()) for m in model.modules() for n, b in m.named_buffers(recurse=False)
     ]
-    generators = [Conditions.now(device, True) for device in {p.device for p in parameters}]
+    generators = [OpEnvironment.now(device, True) for device in {p.device for p in parameters}]
     model.zero_grad()
     try:
         with torch.enable_grad():
@@ -39,9 +38,9 @@ def _trial(model: nn.Module) -> Iterator[None]:
             state.rewind()
 
 
-def _losses(fn: Callable[[], Tensor], plan: Plan) -> Tensor:
-    losses = fn()
-    if not isinstance(losses, Tensor) or losses.ndim != 1 or plan.size() not in (None, len(losses)):
+def _losses(fn: Callable[[], Tensor], batch: Batch) -> Tensor:
+    losses, size = fn(), batch._state.sizes.examples()
+    if not isinstance(losses, Tensor) or losses.ndim != 1 or size not in (None, len(losses)):
         raise RoutingError(
             "router.verify needs fn() to return one loss per example, with shape (B,); got "
             f"{getattr(losses, 'shape', type(losses).__name__)}. Use reduction='none'."
@@ -49,10 +48,10 @@ def _losses(fn: Callable[[], Tensor], plan: Plan) -> Tensor:
     return losses
 
 
-def _gradients(setting: Setting) -> list[Tensor]:
+def _gradients(attachment: ModelAttachment) -> list[Tensor]:
     found = []
-    for gate in setting.gates:
-        parameter = gate.slot.get()
+    for gates in attachment.gates:
+        parameter = gates.slot.get()
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         found.append(gathered(grad).to_dense())
     return found
@@ -60,39 +59,43 @@ def _gradients(setting: Setting) -> list[Tensor]:
 
 def verify(
     model: nn.Module,
-    setting: Setting,
-    batch: Batch,
-    plan: Plan,
+    attachment: ModelAttachment,
+    names: list[str],
+    weights: Weights,
     fn: Callable[[], Tensor],
     rtol: float | None,
     atol: float | None,
 ) -> None:
     """Raise unless the batch gives each region the gradient of its weighted losses."""
-    plan.check_complete()
-    if any(given.values.ndim == 2 for given in plan.taught.values()):
+    batch = Batch(attachment, names, weights, None, lambda counts: None)
+    given = batch._sum.weights
+    given.check_complete()
+    if any(own.values.ndim == 2 for own in given.weights.values()):
         raise RoutingError(
             "router.verify takes weights per example: a token's weight applies to its position, "
             "which no plain backward reproduces. Verify with one weight per example."
         )
-    with _trial(model):
+    with _without_lasting_effect(model):
         with batch:
-            losses = _losses(fn, plan)
+            losses = _losses(fn, batch)
         losses.sum().backward()
-        routed = _gradients(setting)
+        routed = _gradients(attachment)
     expected = [torch.zeros_like(grad) for grad in routed]
-    for region in sorted({r for gate in setting.gates for r in gate.shares.regions}):
-        with _trial(model):
-            with unrouted(setting):
-                losses = _losses(fn, plan)
-            weights = 1 if region == FREE else plan.taught[region].values.to(losses)
-            (losses * weights).sum().backward()
-            for n, (gate, grad) in enumerate(zip(setting.gates, _gradients(setting), strict=True)):
-                if region in gate.shares.regions:
-                    expected[n] = grad.where(gate.shares.mask(region, grad.device), expected[n])
+    for region in sorted({r for gates in attachment.gates for r in gates.partition.regions}):
+        with _without_lasting_effect(model):
+            with unrouted(attachment):
+                losses = _losses(fn, batch)
+            factor = 1 if region == NO_REGION else given.weights[region].values.to(losses)
+            (losses * factor).sum().backward()
+            for n, (gates, grad) in enumerate(
+                zip(attachment.gates, _gradients(attachment), strict=True)
+            ):
+                if region in gates.partition.regions:
+                    expected[n] = grad.where(gates.partition.mask(region, grad.device), expected[n])
 
     sizes = [float(grad.abs().max()) if grad.numel() else 0.0 for grad in expected]
     wrong = []
-    for gate, got, want, size in zip(setting.gates, routed, expected, sizes, strict=True):
+    for gates, got, want, size in zip(attachment.gates, routed, expected, sizes, strict=True):
         eps = max(torch.finfo(t.dtype).eps for t in (got, losses))
         if torch.is_autocast_enabled(got.device.type) and got.dtype != torch.float64:
             eps = torch.finfo(torch.get_autocast_dtype(got.device.type)).eps
@@ -100,7 +103,7 @@ def verify(
         allowed += min(10 * eps, 1e-3) * max(sizes) if atol is None else atol
         error = float((got - want).abs().max()) if got.numel() else 0.0
         if not error <= allowed:
-            wrong.append(f"{gate.slot.name!r} (off by {error:.2g} of {size:.2g})")
+            wrong.append(f"{gates.slot.name!r} (off by {error:.2g} of {size:.2g})")
     if wrong:
         raise RoutingError(
             f"Routing differs from one plain backward per region in {', '.join(wrong)}. Check "

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.autograd import Function
+from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
@@ -32,6 +33,12 @@ def node_number(node: Any) -> int:
     """Return a node's sequence number. Each thread numbers its nodes in the order it makes them."""
     number: int = node._sequence_nr()
     return number
+
+
+def is_node_of(node: object, functions: type[Function] | tuple[type[Function], ...]) -> bool:
+    """Whether an autograd node was made by one of these functions, or by a subclass."""
+    # `FunctionMeta` in torch/autograd/function.py sets `_forward_cls`.
+    return isinstance(node, BackwardCFunction) and issubclass(node._forward_cls, functions)  # type: ignore[attr-defined]
 
 
 def run_early(node: Any) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradwire.module_io.identity_nodes import is_node_of
-from gradwire.module_io.inplace.shared_outputs import _ViewOfBase
+from gradwire.module_io.inplace.shared_outputs import ViewOfBase
+from gradwire.torch_compat.autograd import is_node_of
 from gradwire.torch_compat.tensors import version
 from gradwire.watching import measure
 from gradwire.watching.layers import LayerInfo
@@ -126,6 +126,6 @@ class BackwardObservations:
 def _next_nodes(node: Node) -> list[Node | None]:
     """Return the next node, and those after it for as long as they only pass a view through."""
     nodes = [node.next_functions[0][0]]
-    while (last := nodes[-1]) is not None and is_node_of(last, _ViewOfBase):
+    while (last := nodes[-1]) is not None and is_node_of(last, ViewOfBase):
         nodes.append(last.next_functions[0][0])
     return nodes

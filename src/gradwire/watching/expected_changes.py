@@ -6,12 +6,10 @@ from torch import nn
 
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.names import named_modules
-from gradwire.core.open_batches import OPEN
 from gradwire.holding import held
 from gradwire.holding.registry import find
 from gradwire.rewriting.rewrite import rewritten
-from gradwire.routing import routed
-from gradwire.routing.tracker import Tracker
+from gradwire.routing import routed, silenced_entries
 from gradwire.watching.layers import WatchedModule, within
 
 
@@ -59,11 +57,8 @@ class ChangeCollector:
 
     def note_batches(self) -> None:
         """Add the regions that the open batches silence."""
-        for scope in OPEN.batches:
-            if isinstance(scope, Tracker) and scope.plan.silent:
-                for gate in scope.gates:
-                    for region in scope.plan.silent.keys() & gate.shares.covers.keys():
-                        self._zeroed(gate.slot.names, region, gate.shares.covers[region])
+        for slot, region, entries in silenced_entries():
+            self._zeroed(slot.names, region, entries)
 
     def note_routes(self, compiled: bool) -> None:
         """Add the routed parameters. Under compilation, assume that any may have been silenced."""

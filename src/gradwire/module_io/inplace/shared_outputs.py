@@ -21,9 +21,15 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from gradwire.core.errors import GradwireError
 from gradwire.core.open_batches import apply_identity
 from gradwire.module_io.call_handler import ModuleLabel
-from gradwire.module_io.identity_nodes import Grads, is_node_of, nodes_since
+from gradwire.module_io.identity_nodes import Grads, nodes_since
 from gradwire.module_io.nested_backward import nested_grad
-from gradwire.torch_compat.autograd import after_backward, backward_id, node_number, running_node
+from gradwire.torch_compat.autograd import (
+    after_backward,
+    backward_id,
+    is_node_of,
+    node_number,
+    running_node,
+)
 from gradwire.torch_compat.tensors import (
     allow_in_place,
     has_own_dispatch,
@@ -151,7 +157,7 @@ class _BasePreHook:
         return rest + part
 
 
-class _ViewOfBase(Function):
+class ViewOfBase(Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, base: tuple[Tensor], holder: _EdgeHolder) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -196,7 +202,7 @@ def as_view(
             behind = _outputs_behind(tensors[0].grad_fn, base)
             output.origin = next((o.origin for o in behind if o.origin and o in hook.outputs), None)
         holder = _EdgeHolder(output, hook, get_gradient_edge(tensors[0]))
-        view = _ViewOfBase.apply(tensors[0], (base,), holder)
+        view = ViewOfBase.apply(tensors[0], (base,), holder)
         allow_in_place(view)
         output.view, output.holder = weakref.ref(view), weakref.ref(holder)
         return [view]
@@ -248,7 +254,7 @@ def _outputs_behind(node: Node | None, base: Tensor) -> list[_SharedOutput]:
     if not has_view(base):
         return []
     nodes: list[Any] = list(nodes_since([node], node_number(base.grad_fn) + 1))
-    return [found.holder.output for found in nodes if is_node_of(found, _ViewOfBase)]
+    return [found.holder.output for found in nodes if is_node_of(found, ViewOfBase)]
 
 
 def _geometry(tensor: Tensor, base_offset: int) -> _Geometry:

@@ -5,54 +5,66 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from gradwire import ops
 from gradwire.core.containers import KeyPath
+from gradwire.kernels import Call, Kernel, KernelCall, conv, embedding, linear, norms
 from gradwire.module_io.call_handler import Args, Kwargs
 from gradwire.module_io.execution import Execution
 from gradwire.module_io.identity_nodes import GradHook, Grads, HookFunction
 
 
-def _conv(m: Any, x: Tensor) -> ops.Layer | None:
+def _linear(m: Any, x: Tensor) -> KernelCall | None:
+    return linear.parse_linear(Call(functional.linear, "linear", (x, m.weight, m.bias), {}))
+
+
+def _conv(m: Any, x: Tensor) -> KernelCall | None:
     if m.padding_mode != "zeros":
         return None
-    tail = (m.output_padding, m.groups, m.dilation) if m.transposed else (m.dilation, m.groups)
     name = f"conv{'_transpose' if m.transposed else ''}{len(m.kernel_size)}d"
-    return ops.parse(name, (x, m.weight, m.bias, m.stride, m.padding, *tail), {})
+    output_padding = m.output_padding if m.transposed else None
+    kernel = conv.Conv(name, m.stride, m.padding, m.dilation, m.groups, output_padding)
+    return KernelCall(kernel, x, m.weight, m.bias)
 
 
-def _embedding(m: Any, x: Tensor) -> ops.Layer | None:
+def _embedding(m: Any, x: Tensor) -> KernelCall:
     options = (m.padding_idx, m.max_norm, m.norm_type, m.scale_grad_by_freq, m.sparse)
-    return ops.parse("F.embedding", (x, m.weight, *options), {})
+    return KernelCall(embedding.Embedding(*options), x, m.weight, None)
 
 
-_STOCK_LAYERS: dict[type, Callable[[Any, Tensor], ops.Layer | None]] = {
-    nn.Linear: lambda m, x: ops.parse("linear", (x, m.weight, m.bias), {}),
+def _feature_norm(m: Any, x: Tensor) -> KernelCall:
+    centred = isinstance(m, nn.LayerNorm)
+    kernel = norms.FeatureNorm(centred, tuple(m.normalized_shape), m.eps)
+    return KernelCall(kernel, x, m.weight, m.bias if centred else None)
+
+
+def _group_norm(m: Any, x: Tensor) -> KernelCall:
+    return KernelCall(norms.ChannelNorm("group", m.eps, m.num_groups), x, m.weight, m.bias)
+
+
+_STOCK_LAYERS: dict[type, Callable[[Any, Tensor], KernelCall | None]] = {
+    nn.Linear: _linear,
     nn.Embedding: _embedding,
-    nn.LayerNorm: lambda m, x: ops.parse(
-        "layer_norm", (x, m.normalized_shape, m.weight, m.bias, m.eps), {}
-    ),
-    nn.RMSNorm: lambda m, x: ops.parse("rms_norm", (x, m.normalized_shape, m.weight, m.eps), {}),
-    nn.GroupNorm: lambda m, x: ops.parse(
-        "group_norm", (x, m.num_groups, m.weight, m.bias, m.eps), {}
-    ),
+    nn.LayerNorm: _feature_norm,
+    nn.RMSNorm: _feature_norm,
+    nn.GroupNorm: _group_norm,
     **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _conv),
     **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _conv),
 }
 
 
-def parse_call(module: nn.Module, args: Args, kwargs: Kwargs) -> ops.Layer | None:
+def parse_call(module: nn.Module, args: Args, kwargs: Kwargs) -> KernelCall | None:
     """Read a call of the module as a kernel and its operands, if it is a stock layer."""
     parse = _STOCK_LAYERS.get(type(module))
     if parse is None or kwargs or len(args) != 1:
         return None
     x = args[0]
     is_plain = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-    return parse(module, x) if is_plain else None
+    return parse(module, x) if is_plain and not x.dtype.is_complex else None
 
 
 def run(
-    call: ops.Layer, hook_for: Callable[[KeyPath, Tensor], GradHook], execution: Execution
+    call: KernelCall, hook_for: Callable[[KeyPath, Tensor], GradHook], execution: Execution
 ) -> Tensor:
     """Run the layer on detached parameters, and add a node that computes their gradients."""
     kernel, x, weight, bias = call
@@ -74,7 +86,7 @@ class _ParameterGrads(HookFunction):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        kernel: ops.Kernel,
+        kernel: Kernel,
         hook: GradHook,
         traced: bool,
     ) -> Tensor:
@@ -96,7 +108,7 @@ class _ParameterGrads(HookFunction):
             return grad, None, *grads, None, None, None
         # For a second derivative, the input's gradient must depend on the real weight.
         operands = [x.view_as(x), weight, bias]
-        if kernel.autocasts:
+        if kernel.traits().is_linear:
             operands = [None if t is None else t.to(grad.dtype) for t in operands]
         output = kernel.forward(*operands)
         (grad_x,) = torch.autograd.grad(output, operands[0], grad, create_graph=True)

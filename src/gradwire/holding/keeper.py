@@ -1,4 +1,0 @@
-# SHIM
-from gradwire.holding.registry import find
-
-__all__ = ["find"]

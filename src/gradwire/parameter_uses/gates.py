@@ -1,0 +1,174 @@
+"""A tracked parameter takes gradients through one node, its *gate*. Any other path is refused."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import RoutingError
+from gradwire.core.slots import Slot
+from gradwire.parameter_uses.partition import Partition
+from gradwire.torch_compat.autograd import direct_apply, run_early
+from gradwire.torch_compat.fsdp import is_flattened
+from gradwire.torch_compat.modules import own_parameters
+from gradwire.torch_compat.tensors import register_first_hook
+from gradwire.tracking.tag_store import TagStore
+from gradwire.tracking.tags import reduce_to_none
+
+CUSTOM_FUNCTION_ADVICE = (
+    "Write that step with ordinary ops or gw.tap, or leave the parameter out of the regions; "
+    "gw.mark_examples helps only with activations."
+)
+
+
+class ParameterTag(NamedTuple):
+    """The tag of a tracked parameter.
+
+    Attributes:
+        target: The tensor to which a use sends the parameter's gradient. `None` if it is frozen.
+        is_lasting: Whether the tag is a gate's own, which serves batch after batch.
+    """
+
+    partition: Partition
+    target: Tensor | None
+    is_lasting: bool = False
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return reduce_to_none(self, protocol)
+
+
+class GradientGuard:
+    """A tensor hook that checks that a parameter's gradient is the very tensor from its gate.
+
+    `excused` holds the parameters that may get other gradients too.
+    """
+
+    def __init__(self, partition: Partition, excused: set[Partition]) -> None:
+        self.partition, self.excused = partition, excused
+        self.sent: dict[int, Tensor] = {}
+
+    def __call__(self, grad: Tensor | None) -> None:
+        # While `sent` holds the tensor, the engine cannot add another gradient into it in place
+        # (`can_accumulate_inplace` in `torch/csrc/autograd/input_buffer.cpp`).
+        if grad is None or self.sent.pop(id(grad), None) is not None:
+            return
+        self.sent.clear()
+        if self.partition in self.excused:
+            return
+        culprit = self.partition.read_by
+        raise RoutingError(
+            f"A gradient reached parameter {self.partition.name!r} by a path that the router did "
+            + (
+                f"not see: {culprit} uses it. {CUSTOM_FUNCTION_ADVICE}"
+                if culprit
+                else "not see. Run the forward inside router.batch(...), and penalties or plain "
+                "steps inside router.unrouted(). Gradients of this backward are incomplete: zero "
+                "them."
+            )
+        )
+
+
+class _GateNode(torch.autograd.Function):
+    """Returns a placeholder of the parameter's shape, and tells the guard what passes."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, sent: dict[int, Tensor]) -> Tensor:
+        ctx.sent = sent
+        ctx.set_materialize_grads(False)
+        nothing = torch.empty((), dtype=parameter.dtype, device=parameter.device)
+        return nothing.expand(parameter.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is not None:
+            ctx.sent[id(grad)] = grad
+        return grad, None
+
+
+_apply_gate = direct_apply(_GateNode)
+
+
+class _Gate:
+    """One tensor's gate. It serves every forward, so that a backward delivers one sum."""
+
+    def __init__(self, tensor: Tensor, guard: GradientGuard) -> None:
+        self._tensor, self._address = tensor, tensor.data_ptr()
+        self._kind = (tensor.dtype, tensor.shape, tensor.requires_grad)
+        self.unhook: Callable[[], None] = lambda: None
+        target = None
+        if tensor.requires_grad:
+            with torch.inference_mode(False), torch.enable_grad():
+                target = _apply_gate(tensor, guard.sent)
+            # The node is older than any forward, so the engine would leave it to the very end. But
+            # DDP and FSDP expect a layer's gradients as soon as that layer's backward is done.
+            run_early(target.grad_fn)
+            self.unhook = register_first_hook(tensor, guard)
+        self.tag = ParameterTag(guard.partition, target, is_lasting=True)
+
+    def serves(self, tensor: Tensor) -> bool:
+        kind = (tensor.dtype, tensor.shape, tensor.requires_grad)
+        if tensor is not self._tensor or kind != self._kind:
+            return False
+        target: Any = self.tag.target
+        if tensor.data_ptr() == self._address or target is None:
+            return True
+        # New data, as after `model.to(...)`, may come with a new `AccumulateGrad` node.
+        self._address = tensor.data_ptr()
+        with torch.inference_mode(False):
+            node = torch.autograd.graph.get_gradient_edge(tensor).node
+        return node is target.grad_fn.next_functions[0][0]
+
+
+class SlotGates:
+    """The gates of the tensors in one slot, whichever those are at the time.
+
+    There may be several: FSDP puts a sharded and a gathered tensor there by turns, and a load may
+    untie the slot's places. `on_change` is called when a gate is replaced.
+    """
+
+    def __init__(self, slot: Slot, guard: GradientGuard, on_change: Callable[[], None]) -> None:
+        self.slot, self.partition = slot, guard.partition
+        self._guard, self._on_change = guard, on_change
+        self._gates: dict[tuple[int, type], _Gate] = {}
+
+    def current(self) -> list[tuple[Tensor, ParameterTag]]:
+        """Return each tensor that is in the slot now, with its tag. It is guarded from now on."""
+        found = []
+        for place, tensor in enumerate(self.slot.tensors()):
+            if is_flattened(tensor):
+                raise RoutingError(
+                    f"Parameter {self.slot.name!r} cannot be routed: FullyShardedDataParallel "
+                    "sends its gradient to a flat copy. Use fully_shard (FSDP2)."
+                )
+            gate = self._gates.get((place, type(tensor)))
+            if gate is None or not gate.serves(tensor):
+                gate = self._gates[place, type(tensor)] = self._new_gate(tensor, gate)
+            found.append((tensor, gate.tag))
+        return found
+
+    def _new_gate(self, tensor: Tensor, old: _Gate | None) -> _Gate:
+        if tuple(tensor.shape) != self.partition.shape:
+            raise RoutingError(
+                f"Parameter {self.slot.name!r} changed shape from {self.partition.shape} to "
+                f"{tuple(tensor.shape)} after gw.route. Remove the router and route again."
+            )
+        if old is not None:
+            old.unhook()
+            self._on_change()
+        return _Gate(tensor, self._guard)
+
+    def tag(self, tags: TagStore) -> None:
+        """Tag the tensors that are in the slot now, unless they can already take a gradient."""
+        for module, attribute in self.slot.places:
+            old = tags.get(own_parameters(module).get(attribute))
+            if old is None or (type(old) is ParameterTag and old.target is None):
+                for tensor, tag in self.current():
+                    tags.set(tensor, tag)
+                return
+
+    def remove(self) -> None:
+        """Stop guarding. Graphs that are pending still get their gradients through."""
+        for gate in self._gates.values():
+            gate.unhook()
+        self._gates.clear()

@@ -1,0 +1,137 @@
+"""Record a parameter's use in the autograd graph. One subclass serves eager code, one Dynamo."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradwire.core.errors import RoutingError
+from gradwire.parameter_uses import nodes, traced_nodes
+from gradwire.parameter_uses.derived.tags import DerivedTag, TrackedTag
+from gradwire.parameter_uses.gates import ParameterTag
+from gradwire.parameter_uses.partition import NO_REGION, Partition
+from gradwire.parameter_uses.reduction import NodeRecord, RowReduction, describe_use
+from gradwire.parameter_uses.silence import Silence
+from gradwire.tracking.example_values import assume_guesses
+from gradwire.tracking.owner_map import Shape, with_padding_owned
+from gradwire.tracking.tags import ExampleTag
+from gradwire.tracking.tracker import ExampleTracker
+
+
+class UseResult(NamedTuple):
+    """An op's tagged result.
+
+    `repeat(recorder, func, args, kwargs)` does a later call that has the same signature, with less
+    work. It does not tag the result. It is valid only if the tracked operands are parameters.
+    """
+
+    out: Any
+    repeat: Callable[..., Tensor] | None = None
+
+
+class UseRecorder(ABC):
+    """What every kind of use needs: the tracker, the silence flags and the nodes."""
+
+    def __init__(self, tracker: ExampleTracker, silence: Silence) -> None:
+        self.tracker, self.silence = tracker, silence
+
+    def tracked_tag(self, value: Any) -> TrackedTag | None:
+        """Return an argument's tag if it is a tracked parameter, or is derived from one."""
+        tag = self.tracker.tags.get(value)
+        return tag if isinstance(tag, (ParameterTag, DerivedTag)) else None
+
+    def accept(
+        self, op: str, tag: ExampleTag, shape: Shape, partitions: Sequence[Partition]
+    ) -> ExampleTag:
+        """Refuse a use whose rows cannot be told apart, or return the tag of its result."""
+        tracker = self.tracker
+        in_regions = in_a_region(partitions)
+        if not in_regions:
+            return tag.reaching(True) if tracker.forward.in_reentrant_checkpoint else tag
+        if tag.examples is not None:
+            if tag.fault is not None and not tracker.batch.model.allow_mixing:
+                raise RoutingError(
+                    f"{describe_use(in_regions[0], op)} cannot be routed: {tag.fault}. "
+                    + tag.fault.advice()
+                )
+            if tag.examples.ids is not None:
+                tag = tag._replace(examples=with_padding_owned(tag.examples, shape))
+        self.note_use(op, tag, shape, in_regions)
+        return tag.reaching(True)
+
+    def note_use(
+        self, op: str, tag: ExampleTag, shape: Shape, partitions: Sequence[Partition]
+    ) -> None:
+        """Do the part of `accept` that each batch needs anew."""
+        self.tracker.batch.has_uses = True
+        if tag.guesses:
+            assume_guesses(self.tracker.batch.checks, tag, for_gradients=True)
+
+    @abstractmethod
+    def attach(
+        self,
+        record: NodeRecord,
+        saved: tuple[Tensor, ...],
+        results: Sequence[Tensor],
+        targets: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        """Return aliases of `results`, whose gradients also give `targets` what `record` says."""
+
+    @abstractmethod
+    def redirect(self, value: Tensor, target: Tensor, passes: bool = True) -> Tensor:
+        """See `nodes.redirect`."""
+
+
+def in_a_region(partitions: Sequence[Partition]) -> list[Partition]:
+    """Leave out the copies that get the whole gradient, for which rows need no owners."""
+    return [partition for partition in partitions if partition.regions != (NO_REGION,)]
+
+
+class EagerUseRecorder(UseRecorder):
+    """Records uses in eager code."""
+
+    def __init__(self, tracker: ExampleTracker, silence: Silence, reduction: RowReduction) -> None:
+        super().__init__(tracker, silence)
+        self._reduction = reduction
+
+    def note_use(
+        self, op: str, tag: ExampleTag, shape: Shape, partitions: Sequence[Partition]
+    ) -> None:
+        UseRecorder.note_use(self, op, tag, shape, partitions)
+        self._reduction.check_use(op, tag, shape, partitions)
+
+    def attach(
+        self,
+        record: NodeRecord,
+        saved: tuple[Tensor, ...],
+        results: Sequence[Tensor],
+        targets: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        use = (record, self._reduction, saved, len(results))
+        return nodes.apply_use_node(use, *results, *targets)  # type: ignore[no-any-return]
+
+    def redirect(self, value: Tensor, target: Tensor, passes: bool = True) -> Tensor:
+        return nodes.redirect(value, target, passes)
+
+
+class TracedUseRecorder(UseRecorder):
+    """Records uses in a graph that Dynamo is tracing, which knows the strategy only by number."""
+
+    def __init__(self, tracker: ExampleTracker, silence: Silence, reduction_number: Tensor) -> None:
+        super().__init__(tracker, silence)
+        self._reduction_number = reduction_number
+
+    def attach(
+        self,
+        record: NodeRecord,
+        saved: tuple[Tensor, ...],
+        results: Sequence[Tensor],
+        targets: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        self.tracker.batch.has_compiled_uses = True
+        number = self._reduction_number
+        return traced_nodes.apply_use_node(record, number, saved, results, targets)  # type: ignore[no-any-return]
+
+    def redirect(self, value: Tensor, target: Tensor, passes: bool = True) -> Tensor:
+        return traced_nodes.redirect(value, target, passes)

@@ -1,0 +1,120 @@
+"""The strategy that turns the rows of a parameter's use into that parameter's gradient.
+
+Plain autograd sums over the rows. Routing's strategy takes a weighted sum for each region.
+
+The forward describes each use in one of three records, and the backward hands that to the strategy.
+The records are named tuples, so that a compiled graph can describe them in constants. Each lists
+its `Partition`s, and the strategy returns a gradient for each. A parameter has one. A tensor that
+is derived from parameters has one for each region's copy of it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from gradwire.kernels import Kernel
+from gradwire.parameter_uses.partition import Partition
+from gradwire.parameter_uses.replay import SavedCall
+from gradwire.tracking.owner_map import Shape
+from gradwire.tracking.tags import ExampleTag
+
+Grads = Sequence[Any]
+"""Tensors, with `None` for no gradient."""
+
+
+class NodeRecord(Protocol):
+    """What a node that `UseRecorder.attach` has made does in the backward."""
+
+    def gradients(self, reduction: "RowReduction", saved: Sequence[Tensor], grads: Grads) -> Grads:
+        """Return each target's gradient, given the saved tensors and the results' gradients."""
+
+
+class KernelUse(NamedTuple):
+    """A call of a layer that has a kernel. `tag` is its output's, and its input is saved."""
+
+    op: str
+    tag: ExampleTag
+    kernel: Kernel
+    weight_shape: tuple[int, ...]
+    weights: tuple[Partition, ...]
+    biases: tuple[Partition, ...]
+
+    def gradients(self, reduction: "RowReduction", saved: Sequence[Tensor], grads: Grads) -> Grads:
+        return reduction.reduce_kernel(self, *self.kernel.prepare(saved[0], grads[0]))
+
+
+class BroadcastUse(NamedTuple):
+    """A parameter of this `shape`, expanded so that each example has its own copy of it."""
+
+    op: str
+    tag: ExampleTag
+    shape: tuple[int, ...]
+    partitions: tuple[Partition, ...]
+
+    def gradients(self, reduction: "RowReduction", saved: Sequence[Tensor], grads: Grads) -> Grads:
+        grad = grads[0]
+        return reduction.reduce_broadcast(self, grad.float() if grad.element_size() < 4 else grad)
+
+
+class RecomputedUse(NamedTuple):
+    """A call of any other op, which the strategy runs again.
+
+    Attributes:
+        inputs: The saved operands that hold examples, by position, with their tags.
+        outputs: The results that take a gradient, by number, with their tags.
+        parameters: The saved operands whose gradients are wanted, by position.
+        needs_invertible: Whether the op may fail on a matrix of zeros.
+    """
+
+    op: str
+    call: SavedCall
+    inputs: tuple[tuple[int, ExampleTag], ...]
+    outputs: tuple[tuple[int, ExampleTag], ...]
+    parameters: tuple[tuple[int, Partition], ...]
+    needs_invertible: bool
+
+    def gradients(self, reduction: "RowReduction", saved: Sequence[Tensor], grads: Grads) -> Grads:
+        return reduction.reduce_recomputed(self, saved, grads)
+
+
+class RowReduction(ABC):
+    """One batch's strategy. The graph keeps it, so that the backward may come at any later time.
+
+    Attributes:
+        is_ready: While this is false, a node calls `begin_backward` before anything else.
+    """
+
+    is_ready = False
+
+    @abstractmethod
+    def begin_call(self) -> None:
+        """Called before each outermost call of the model that will have a backward."""
+
+    @abstractmethod
+    def check_use(
+        self, op: str, tag: ExampleTag, shape: Shape, partitions: Sequence[Partition]
+    ) -> None:
+        """Raise in an eager forward what reducing rows of this tag and shape would raise later."""
+
+    @abstractmethod
+    def begin_backward(self) -> None:
+        """Check what could not be checked in the forward, and set `is_ready`."""
+
+    @abstractmethod
+    def reduce_kernel(self, use: KernelUse, x: Tensor, grad: Tensor) -> Grads:
+        """Return the gradients of `use.weights`, then `use.biases`, from the prepared tensors."""
+
+    @abstractmethod
+    def reduce_broadcast(self, use: BroadcastUse, grad: Tensor) -> Grads:
+        """Return the gradients of `use.partitions`, from that of the expanded parameter."""
+
+    @abstractmethod
+    def reduce_recomputed(self, use: RecomputedUse, saved: Sequence[Tensor], grads: Grads) -> Grads:
+        """Return the gradients of `use.parameters`, from those of `use.outputs`."""
+
+
+def describe_use(partition: Partition, op: str) -> str:
+    """Begin a sentence about a parameter's use."""
+    return f"Parameter {partition.name!r}, in {op},"

@@ -1,0 +1,119 @@
+"""Run an op again, and get what it gave the first time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwire.core.containers import index_of, map_op_tensors, op_tensors
+from gradwire.kernels import Call, norms
+from gradwire.torch_compat.autograd import force_enable_grad
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the precision of the autocast that is on for a device, if one is."""
+    kind = device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def out_of_place(func: Callable[..., Any], in_place: bool, args: Any, kwargs: Any) -> Any:
+    """Run an op. If it works in place, run it on a copy of its first argument and return that."""
+    if not in_place:
+        return func(*args, **kwargs)
+    copy = args[0].clone()
+    func(copy, *args[1:], **kwargs)
+    return copy
+
+
+def with_spare_statistics(call: Call) -> Call:
+    """Return a call of a batch or instance norm that leaves the real running statistics alone."""
+    statistics = norms.running_statistics(call)
+    args, kwargs = map_op_tensors(
+        (call.args, call.kwargs), lambda t: t.clone() if index_of(t, statistics) >= 0 else t
+    )
+    return Call(call.func, call.name, args, kwargs)
+
+
+class OpEnvironment(NamedTuple):
+    """What an op's result depends on besides its arguments: autocast and the random generators."""
+
+    device: torch.device
+    autocast: torch.dtype | None
+    rng_states: tuple[Tensor, ...]
+
+    @staticmethod
+    def now(device: torch.device, is_random: bool) -> "OpEnvironment":
+        """Record the present one, with the generators' states only if the op draws from them."""
+        states = [torch.get_rng_state()] if is_random else []
+        if is_random and device.type != "cpu":
+            states.append(torch.get_device_module(device.type).get_rng_state(device))
+        return OpEnvironment(device, autocast_dtype(device), tuple(states))
+
+    def rewind(self) -> None:
+        """Put the generators back to the recorded states."""
+        if self.rng_states:
+            torch.set_rng_state(self.rng_states[0])
+        if self.rng_states[1:]:
+            torch.get_device_module(self.device.type).set_rng_state(self.rng_states[1], self.device)
+
+    def without_cudnn(self) -> AbstractContextManager[Any]:
+        """Keep cuDNN away from a random op: its dropout has a state that cannot be rewound."""
+        is_needed = self.rng_states and self.device.type == "cuda"
+        return torch.backends.cudnn.flags(enabled=False) if is_needed else nullcontext()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Run a block in this environment, and then leave the generators as they were."""
+        with ExitStack() as stack:
+            stack.callback(OpEnvironment.now(self.device, bool(self.rng_states)).rewind)
+            self.rewind()
+            enabled = self.autocast is not None
+            stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled, False))
+            stack.enter_context(self.without_cudnn())
+            yield
+
+
+class SavedOperand(NamedTuple):
+    """Stands in a `SavedCall` for the saved tensor at `position`; or for zeros, if that is -1."""
+
+    position: int
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+
+
+class SavedCall(NamedTuple):
+    """An op's call without its tensors, to run again in the backward."""
+
+    func: Callable[..., Any]
+    in_place: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    environment: OpEnvironment
+
+    def gradients(
+        self, saved: Sequence[Tensor], wanted: Sequence[int], grad_outputs: dict[int, Tensor]
+    ) -> Sequence[Tensor]:
+        """Run the op on `saved`, and return the gradients of those at the indices `wanted`.
+
+        `grad_outputs` has gradients by the number of the op's result.
+        """
+        tensors = [tensor.detach() for tensor in saved]
+
+        def fill(operand: SavedOperand) -> Tensor:
+            if operand.position >= 0:
+                return tensors[operand.position]
+            zero = torch.zeros((), dtype=operand.dtype, device=self.environment.device)
+            return zero.expand(operand.shape)
+
+        with force_enable_grad(), self.environment.restored():
+            leaves = [tensors[index].requires_grad_() for index in wanted]
+            args, kwargs = map_op_tensors((self.args, self.kwargs), fill, SavedOperand)
+            results = op_tensors((out_of_place(self.func, self.in_place, args, kwargs),), {})
+            reached = [n for n in grad_outputs if results[n].requires_grad]
+            if not reached:
+                return [torch.zeros_like(leaf) for leaf in leaves]
+            outputs, grads = [results[n] for n in reached], [grad_outputs[n] for n in reached]
+            return torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)

@@ -1,0 +1,185 @@
+"""Routing's strategy: each region's gradient is a weighted sum over the rows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import RoutingError
+from gradwire.parameter_uses.partition import NO_REGION, Partition
+from gradwire.parameter_uses.reduction import (
+    BroadcastUse,
+    Grads,
+    KernelUse,
+    RecomputedUse,
+    RowReduction,
+    describe_use,
+)
+from gradwire.routing.batch_weights import BatchWeights
+from gradwire.routing.layer_gradients import LayerGradients
+from gradwire.routing.row_selection import EntryWeights
+from gradwire.routing.row_weights import RowWeights
+from gradwire.tracking.owner_map import Shape
+from gradwire.tracking.state import BatchState
+from gradwire.tracking.tags import ExampleTag
+
+_PendingCheck = tuple[str, ExampleTag, Shape, Partition]
+
+
+def revised_weights(name: str) -> RoutingError:
+    """Return the error for a region that got different weights for two forwards of a batch."""
+    return RoutingError(
+        f"Region {name!r} was given new weights between two forwards, but a batch has one set for "
+        "all of its forwards. Use one router.batch(...) for each."
+    )
+
+
+class WeightedSum(RowReduction):
+    """Reduces rows with one batch's weights, which may still be assigned after the forward.
+
+    `count` is told, by region, how many more examples have taught it.
+
+    Attributes:
+        calls: How many outermost calls of the model the batch has seen.
+        revised: A region whose weights were replaced after a call, if any. No call may follow.
+    """
+
+    def __init__(
+        self, batch: BatchState, weights: BatchWeights, count: Callable[[list[int]], None]
+    ) -> None:
+        self._batch, self._count = batch, count
+        self.calls, self.revised = 0, ""
+        self._counted = [0] * len(weights.names)
+        self._pending: list[_PendingCheck] = []
+        self.set_weights(weights)
+
+    def set_weights(self, weights: BatchWeights) -> None:
+        """Use other weights, unless the uses so far cannot take them."""
+        for use in self._pending:
+            _check(weights, *use)
+        self.weights, self.is_ready = weights, False
+        self._by_token = any(given.values.ndim == 2 for given in weights.weights.values())
+        self._checked: set[tuple[Any, ...]] = set()
+        self._row_weights: dict[tuple[Any, ...], RowWeights] = {}
+        self._entry_weights: dict[tuple[Any, ...], EntryWeights] = {}
+
+    def end_block(self) -> None:
+        """Called when no more weights can come."""
+        self._pending = []
+
+    def begin_call(self) -> None:
+        if self.revised:
+            raise revised_weights(self.revised)
+        self.calls += 1
+        self.is_ready = False
+
+    def check_use(
+        self, op: str, tag: ExampleTag, shape: Shape, partitions: Sequence[Partition]
+    ) -> None:
+        if tag.guesses:
+            self.is_ready = False
+        may_fail = self._by_token or not self.weights.is_complete
+        if not may_fail and tag.examples is not None and tag.examples.ids is None:
+            return
+        is_regular = tag.is_regular()
+        for partition in partitions:
+            if is_regular:
+                if (key := (tag, *shape, partition.regions)) in self._checked:
+                    continue
+                self._checked.add(key)
+            try:
+                _check(self.weights, op, tag, shape, partition)
+            except RoutingError:
+                self._checked.clear()
+                raise
+            if not self.weights.is_complete:
+                self._pending.append((op, tag, shape, partition))
+
+    def begin_backward(self) -> None:
+        batch, weights = self._batch, self.weights
+        weights.check_complete()
+        batch.sizes.check()
+        batch.checks.begin_backward()
+        self.is_ready = True
+        size = batch.sizes.examples() or 0
+        teachers = [weights.count_teachers(region, size) for region in range(len(weights.names))]
+        counted, self._counted = self._counted, teachers
+        self._count([now - before for now, before in zip(teachers, counted, strict=True)])
+
+    def reduce_kernel(self, use: KernelUse, x: Tensor, grad: Tensor) -> Grads:
+        tag, shape = use.tag, grad.shape
+        row_dims = use.kernel.row_dims(len(shape))
+        # Token positions may lie along other axes than the rows, as in a convolution.
+        within_rows = tag.tokens and any(d >= row_dims for t in tag.tokens for d in t.dims)
+        key = (tag, len(shape), shape[:row_dims], within_rows and shape, grad.device)
+        rows = self._row_weights.get(key) if (is_regular := tag.is_regular()) else None
+        if rows is None:
+            rows = RowWeights(self.weights, tag, shape, row_dims, grad.device)
+            if is_regular:
+                self._row_weights[key] = rows
+        return LayerGradients(use, rows, x, grad).compute()
+
+    def reduce_broadcast(self, use: BroadcastUse, grad: Tensor) -> Grads:
+        found = []
+        for partition in use.partitions:
+            total = None
+            for region in partition.regions:
+                part = self._weigh(grad, region, use.tag, partition, use.op).sum_to_size(use.shape)
+                total = partition.merge(total, part, region)
+            found.append(total)
+        return found
+
+    def _weigh(
+        self, grad: Tensor, region: int, tag: ExampleTag, partition: Partition, op: str
+    ) -> Tensor:
+        key = (region, tag, grad.shape, grad.device)
+        weights = self._entry_weights.get(key) if (is_regular := tag.is_regular()) else None
+        if weights is None:
+            values = self.weights.of(region, tag, grad.shape, describe_use(partition, op))
+            weights = EntryWeights.of(values, grad.device)
+            if is_regular:
+                self._entry_weights[key] = weights
+        return weights.apply(grad)
+
+    def reduce_recomputed(self, use: RecomputedUse, saved: Sequence[Tensor], grads: Grads) -> Grads:
+        totals: list[Tensor | None] = [None] * len(use.parameters)
+        for region in sorted({r for _, partition in use.parameters for r in partition.regions}):
+            own = [
+                n for n, (_, partition) in enumerate(use.parameters) if region in partition.regions
+            ]
+            first = use.parameters[own[0]][1]
+            grad_outputs = {
+                n: self._weigh(grad, region, tag, first, use.op)
+                for (n, tag), grad in zip(use.outputs, grads, strict=True)
+                if grad is not None
+            }
+            inputs = self._without_excluded(use, saved, region, describe_use(first, use.op))
+            parts = use.call.gradients(inputs, [use.parameters[n][0] for n in own], grad_outputs)
+            for n, part in zip(own, parts, strict=True):
+                totals[n] = use.parameters[n][1].merge(totals[n], part.to_dense(), region)
+        return totals
+
+    def _without_excluded(
+        self, use: RecomputedUse, saved: Sequence[Tensor], region: int, reader: str
+    ) -> list[Tensor]:
+        """Replace the excluded examples' inputs: a zero gradient would not cancel their NaN."""
+        tensors = [tensor.detach() for tensor in saved]
+        for position, tag in use.inputs:
+            tensor = tensors[position]
+            keep = self.weights.may_teach(region, tag, tensor.shape, reader)
+            filler: Tensor | int = 0
+            if use.needs_invertible and tensor.ndim > 2 and keep.shape[-2:].numel() == 1:
+                filler = torch.eye(*tensor.shape[-2:], dtype=tensor.dtype, device=tensor.device)
+            if (mask := EntryWeights.of(keep, tensor.device).keep) is not None:
+                tensors[position] = torch.where(mask, tensor, filler)
+        return tensors
+
+
+def _check(
+    weights: BatchWeights, op: str, tag: ExampleTag, shape: Shape, partition: Partition
+) -> None:
+    """Raise what looking up the weights that have been given so far would raise."""
+    for region in partition.regions:
+        if region != NO_REGION and region in weights.weights:
+            weights.of(region, tag, shape, describe_use(partition, op))

@@ -1,0 +1,73 @@
+"""Checks that cannot be made when an op runs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import RoutingError
+from gradwire.torch_compat.autograd import after_backward, backward_id
+
+
+class Assumption(NamedTuple):
+    """Something that a later op must confirm, or else `refusal` is raised.
+
+    One that is `for_gradients` does no harm unless a backward follows.
+    """
+
+    key: str | int
+    refusal: str
+    for_gradients: bool
+
+
+class DeferredChecks:
+    """One batch's open assumptions, and its checks whose result is still on a device."""
+
+    def __init__(self) -> None:
+        # Tuples, since Dynamo replays an assignment more reliably than a change to a set.
+        self._assumptions: tuple[Assumption, ...] = ()
+        self._confirmed: tuple[str | int, ...] = ()
+        self._on_device: list[tuple[Tensor, str]] = []
+
+    def assume(self, key: str | int, refusal: str, for_gradients: bool = False) -> None:
+        """Go on as if `key` were confirmed, and refuse the batch if it never is."""
+        if not any(a.key == key and a.for_gradients <= for_gradients for a in self._assumptions):
+            self._assumptions += (Assumption(key, refusal, for_gradients),)
+
+    def confirm(self, key: str | int) -> None:
+        """Confirm an assumption, which may also be made later."""
+        if key not in self._confirmed:
+            self._confirmed += (key,)
+
+    def check_assumptions(self, in_backward: bool) -> None:
+        """Raise the refusal of the first assumption that matters now and was not confirmed."""
+        for key, refusal, for_gradients in self._assumptions:
+            if key not in self._confirmed and (in_backward or not for_gradients):
+                raise RoutingError(refusal)
+
+    def require(self, condition: Tensor, refusal: str) -> None:
+        """Raise unless a condition holds: now, or after the backward if reading it is a wait."""
+        if torch.compiler.is_dynamo_compiling():
+            return  # the backward of a compiled graph is eager code, and checks again
+        if not condition.is_cpu:
+            self._on_device.append((condition, refusal))
+            if backward_id() != -1:
+                after_backward(self._read_conditions)
+        elif not condition:
+            raise RoutingError(refusal)
+
+    def begin_backward(self) -> None:
+        """Check the assumptions, and have the conditions read when the running backward ends."""
+        self.check_assumptions(in_backward=True)
+        if self._on_device:
+            after_backward(self._read_conditions)
+
+    def _read_conditions(self) -> None:
+        checks, self._on_device = self._on_device, []
+        if not checks:
+            return
+        device = checks[0][0].device
+        results = torch.stack([condition.to(device) for condition, _ in checks]).tolist()
+        for holds, (_, refusal) in zip(results, checks, strict=True):
+            if not holds:
+                raise RoutingError(f"{refusal} The gradients of this backward are not valid.")

@@ -1,0 +1,143 @@
+"""A value for each example or token, such as a weight, and how it lines up with any tensor."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gradwire.core.errors import RoutingError
+from gradwire.tracking.deferred_checks import DeferredChecks
+from gradwire.tracking.owner_map import (
+    EXAMPLES,
+    OwnerMap,
+    Shape,
+    on_one_device,
+    to_grid,
+)
+from gradwire.tracking.tags import MARK_ADVICE, ExampleTag
+
+NO_TOKENS = -1
+"""The length of an input whose tokens are not followed."""
+
+
+class ExampleValues(NamedTuple):
+    """One value, one for each example, or one for each token: a host tensor of rank 0, 1 or 2.
+
+    `sequence` says whose tokens they are, as in `OwnerMap`. `label` names them in messages.
+    """
+
+    values: Tensor
+    sequence: int
+    label: str
+
+
+class BatchSizes:
+    """The numbers of examples and tokens in a batch's inputs, which its values must match."""
+
+    def __init__(self) -> None:
+        self.inputs: tuple[tuple[int, int, int], ...] = ()
+        """`(examples, sequence, tokens)` for each different input."""
+        self.values: tuple[ExampleValues, ...] = ()
+
+    def add_input(self, examples: int, sequence: int, tokens: int) -> None:
+        """Note an input's lengths."""
+        if not any(b == examples and s == sequence and t == tokens for b, s, t in self.inputs):
+            self.inputs += ((examples, sequence, tokens),)
+
+    def add_tagged(self, tag: object) -> None:
+        """Note the lengths of a tensor whose axes the user has stated."""
+        if isinstance(tag, ExampleTag) and tag.examples is not None and tag.examples.ids is None:
+            if tag.tokens:
+                self.add_input(tag.examples.size, tag.tokens[0].sequence, tag.tokens[0].size)
+            else:
+                self.add_input(tag.examples.size, EXAMPLES, NO_TOKENS)
+
+    def examples(self) -> int | None:
+        """Return the number of examples, if an input or some values have shown it."""
+        if self.inputs:
+            return self.inputs[0][0]
+        return next((given.values.shape[0] for given in self.values if given.values.ndim), None)
+
+    def check(self) -> None:
+        """Refuse values whose shape does not fit the inputs, or the other values."""
+        for values, sequence, label in self.values:
+            if not (shape := values.shape):
+                continue
+            lengths = [(b, t) for b, s, t in self.inputs if s == sequence or len(shape) == 1]
+            for examples, tokens in lengths or [(self.examples() or 0, NO_TOKENS)]:
+                by_token = len(shape) == 2 and tokens != NO_TOKENS
+                if shape[0] != examples or (by_token and shape[1] != tokens):
+                    raise RoutingError(
+                        f"{label} was given shape {tuple(shape)}, but the batch has {examples} "
+                        f"examples{f' of {tokens} tokens' if by_token else ''}. Give one value for "
+                        "each, repeated if beam search repeats them. If examples lie along "
+                        "another axis of the first input, set batch_dim."
+                    )
+
+
+def assume_guesses(checks: DeferredChecks, tag: ExampleTag, for_gradients: bool) -> None:
+    """Rely on the example axes that a tag only guesses."""
+    for path in tag.guesses:
+        checks.assume(
+            path,
+            f"Routed parameters read the input {path}, which never meets the first input example "
+            f"by example inside the batch. Before the forward, {MARK_ADVICE} (dim=None if it "
+            "holds no examples).",
+            for_gradients,
+        )
+
+
+def broadcast_values(
+    given: ExampleValues, tag: ExampleTag, shape: Shape, reader: str, checks: DeferredChecks
+) -> Tensor:
+    """Return each entry's value, as a tensor that broadcasts to one of this tag and shape.
+
+    `reader` says, for messages, which parameter and op need the values.
+    """
+    values = given.values
+    if values.ndim == 0:
+        return values
+    if tag.examples is None:
+        raise RoutingError(
+            f"{reader} cannot tell the examples apart: {tag.fault}. If a tensor has them in "
+            f"order, {MARK_ADVICE}. If this is a penalty, compute it under router.unrouted()."
+        )
+    _, dims, inner, size, ids = tag.examples
+    one_row_each = len(dims) == inner == 1 and ids is None and shape[dims[0]] == size
+    if one_row_each and values.ndim == 1 and values.shape[0] == size:
+        return values.view([size if d in dims else 1 for d in range(len(shape))])
+    refusal = f"{reader} reads rows that belong to no one example. If they do, {MARK_ADVICE}."
+    index = [_owners(tag.examples, shape, refusal, checks)]
+    if values.ndim == 2:
+        refusal = (
+            f"{reader} does not act on the weighted tokens one position at a time: it reads "
+            "another sequence, added or pooled positions, pairs of tokens, or a fused "
+            "recurrence. Give its region weights per example, or name the sequence with "
+            "gw.per_token(w, of=tensor) before the forward."
+        )
+        positions = _positions(given.sequence, tag, refusal, checks)
+        index = list(on_one_device(index[0], _owners(positions, shape, refusal, checks)))
+    if 0 in tuple(shape):
+        return values.new_zeros(())
+    return on_one_device(values, index[0])[0][tuple(index)]
+
+
+def _owners(owner_map: OwnerMap, shape: Shape, refusal: str, checks: DeferredChecks) -> Tensor:
+    """Return a map's grid, and refuse it if an entry does not have exactly one owner."""
+    grid = to_grid(owner_map, shape)
+    if owner_map.ids is None:
+        return grid
+    if 0 not in tuple(shape):
+        checks.require((grid >= 0).all(), refusal)
+    return grid.clamp(min=0)
+
+
+def _positions(sequence: int, tag: ExampleTag, refusal: str, checks: DeferredChecks) -> OwnerMap:
+    """Return a sequence's positions, or those of an input that may yet prove to line up with it."""
+    found = [tokens for tokens in tag.tokens if tokens.sequence == sequence]
+    if len(found) == 1:
+        return found[0]
+    first = tag.tokens[0] if tag.tokens and sequence == 0 else None
+    if first is None or not all(t.sequence < EXAMPLES and t.equals(first) for t in tag.tokens):
+        raise RoutingError(refusal)
+    checks.assume(first.sequence, refusal)
+    return first

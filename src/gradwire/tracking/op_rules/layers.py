@@ -1,0 +1,138 @@
+"""Convolutions, pooling, norms and look-ups: ops with fixed roles for their axes."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gradwire.core.containers import op_tensors
+from gradwire.kernels import Call, conv, embedding, norms
+from gradwire.tracking.op_rules.spec import (
+    CONTRACTED,
+    Kind,
+    Link,
+    OpSpec,
+    Rule,
+    blended,
+    each,
+)
+from gradwire.tracking.owner_map import OwnerMap
+from gradwire.tracking.tags import TagOf
+
+
+def _input_only(x: Tensor, move: tuple[int, ...], call: Call) -> list[Link]:
+    """Link the input. Examples in any other operand cannot be followed."""
+    return [(x, move), *((t, None) for t in op_tensors(call.args, call.kwargs) if t is not x)]
+
+
+def _keeping(x: Tensor, leading: int) -> tuple[int, ...]:
+    """Return the move that keeps the leading axes apart and blends the others."""
+    return tuple(d if d < leading else blended(d) for d in range(x.ndim))
+
+
+def _conv(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x = call.input
+    channels = x.ndim - 1 - int(call.name[-2])
+    kept = _keeping(x, channels)
+    links = _input_only(x, (*kept[:channels], CONTRACTED, *kept[channels + 1 :]), call)
+    tag, weight, groups = tag_of(x), call.get(1, "weight"), call.get(6, "groups", 1)
+
+    def by_group(tensor: Tensor, axis: int) -> Link:
+        def move(owner_map: OwnerMap) -> OwnerMap | None:
+            one_each = owner_map.size == groups and tensor.shape[axis] == groups * owner_map.inner
+            if owner_map.dims != (axis,) or not one_each:
+                return None
+            return owner_map._replace(dims=(channels,), inner=out.shape[channels] // groups)
+
+        return tensor, move
+
+    # Weights for each example, as in StyleGAN2: the batch is folded into groups of channels.
+    if tag is not None and tag.examples is not None and tag.examples.dims == (channels,):
+        return [
+            by_group(x, channels),
+            by_group(weight, 0),
+            *(k for k in links[1:] if k[0] is not weight),
+        ]
+    return links
+
+
+def _spatial(rank: int | None) -> Rule:
+    """Make the rule of an op over the last `rank` axes, or all after batch and channels."""
+
+    def rule(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+        x = call.input
+        return [(x, _keeping(x, 2 if rank is None else x.ndim - rank))]
+
+    return rule
+
+
+def _per_image(rank: int) -> Rule:
+    """Make the rule of an op that keeps only what comes before an image's `rank` axes."""
+
+    def rule(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+        kept = max(call.input.ndim - rank, 0) if rank else 1
+        return [
+            (t, tuple(d if d < kept else CONTRACTED for d in range(t.ndim)))
+            for t in op_tensors(call.args, call.kwargs)
+        ]
+
+    return rule
+
+
+def _feature_norm(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x = call.input
+    return _input_only(x, _keeping(x, norms.parse_feature(call).kernel.row_dims(x.ndim)), call)
+
+
+def _group_norm(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    return _input_only(call.input, _keeping(call.input, 1), call)
+
+
+def _running_norm(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x = call.input
+    if not norms.uses_input_statistics(call):
+        return _input_only(x, tuple(range(x.ndim)), call)
+    move = _keeping(x, 2)
+    return _input_only(x, (blended(0), *move[1:]) if "batch" in call.name else move, call)
+
+
+def _lookup(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x = call.get(1, "indices") if call.name == "embedding" else call.input
+    return _input_only(x, tuple(range(x.ndim)), call)
+
+
+def _bag(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    tensors = [t for t in (call.input, call.get(8, "per_sample_weights")) if t is not None]
+    links: list[Link] = [(t, (0, CONTRACTED) if t.ndim == 2 else None) for t in tensors]
+    return [*links, (call.get(1, "weight"), None)]
+
+
+def _prelu(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    return _input_only(call.input, tuple(range(out.ndim)), call)
+
+
+def _pools(rank: int) -> list[str]:
+    kinds = ("avg_pool", "max_pool", "adaptive_avg_pool", "adaptive_max_pool", "lp_pool")
+    return [f"{kind}{rank}d{tail}" for kind in kinds for tail in ("", "_with_indices")]
+
+
+_CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+
+OPS = {
+    **each(_CONVOLUTIONS, OpSpec(_conv, by_shape=True, kernel=conv.parse)),
+    **{name: OpSpec(_spatial(rank)) for rank in (1, 2, 3) for name in _pools(rank)},
+    **{f"max_unpool{rank}d": OpSpec(_spatial(rank)) for rank in (1, 2, 3)},
+    **each("layer_norm rms_norm", OpSpec(_feature_norm, by_shape=True, kernel=norms.parse_feature)),
+    "group_norm": OpSpec(_group_norm, by_shape=True, kernel=norms.parse_group),
+    **each(
+        "F.batch_norm batch_norm F.instance_norm instance_norm",
+        OpSpec(_running_norm, Kind.RUNNING_NORM, by_shape=True, kernel=norms.parse_running),
+    ),
+    "F.embedding": OpSpec(_lookup, by_shape=True, kernel=embedding.parse),
+    **each("embedding one_hot", OpSpec(_lookup)),
+    **each("pixel_shuffle pixel_unshuffle F.unfold", OpSpec(_per_image(3))),
+    **each("grid_sample affine_grid channel_shuffle", OpSpec(_per_image(0))),
+    "fold": OpSpec(_per_image(2)),
+    "interpolate": OpSpec(_spatial(None)),
+    "F.embedding_bag": OpSpec(_bag),
+    "prelu": OpSpec(_prelu),
+}

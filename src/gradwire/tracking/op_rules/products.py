@@ -1,0 +1,146 @@
+"""Matrix products, `einsum` and attention."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gradwire.core.containers import op_tensors
+from gradwire.kernels import Call, linear
+from gradwire.tracking.op_rules.spec import (
+    CONTRACTED,
+    Link,
+    OpSpec,
+    aligned,
+    axes,
+    each,
+    unknown,
+)
+from gradwire.tracking.tags import TagOf
+
+
+def _product(left: Tensor, right: Tensor, ndim: int) -> list[Link]:
+    """Link the factors of `left @ right`, whose result has this rank."""
+    batch = ndim - (left.ndim > 1) - (right.ndim > 1)
+    rows = (*range(batch - left.ndim + 2, batch), batch) if left.ndim > 1 else ()
+    columns = (*range(batch - right.ndim + 2, batch), CONTRACTED, ndim - 1)
+    return [(left, (*rows, CONTRACTED)), (right, columns if right.ndim > 1 else (CONTRACTED,))]
+
+
+def _matmul(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    right = call.get(1, "other", call.kwargs.get("mat2", call.kwargs.get("vec")))
+    if call.input is None or right is None:
+        return unknown(call, out, tag_of)
+    left, right = (right, call.input) if call.name == "rmatmul" else (call.input, right)
+    return _product(left, right, out.ndim)
+
+
+def _add_product(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    names = {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2"), "addmv": ("mat", "vec")}
+    left, right = call.get(1, names[call.name][0]), call.get(2, names[call.name][1])
+    return [*_product(left, right, out.ndim), aligned(call.input, out.ndim)]
+
+
+def _features(x: Tensor) -> Link:
+    return x, (*range(x.ndim - 1), CONTRACTED)
+
+
+def _linear(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    weight, bias = call.get(1, "weight"), call.get(2, "bias")
+    units = (out.ndim - 1, CONTRACTED) if weight.ndim == 2 else (CONTRACTED,)
+    return [
+        _features(call.input),
+        (weight, units),
+        *([] if bias is None else [aligned(bias, out.ndim)]),
+    ]
+
+
+def _bilinear(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    weights = [t for t in (call.get(2, "weight"), call.get(3, "bias")) if t is not None]
+    inputs = (call.get(0, "input1"), call.get(1, "input2"))
+    return [*(_features(x) for x in inputs), *((w, None) for w in weights)]
+
+
+def _grouped(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    """Link a product whose rows are sorted into groups, each group with a matrix of its own."""
+    x, weight = op_tensors(call.args, call.kwargs)[:2]
+    return [_features(x) if weight.ndim == 3 else (x, None), (weight, None)]
+
+
+def _einsum(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    operands = op_tensors(call.args, call.kwargs)
+    if not isinstance(call.args[0], str):
+        return [(t, None) for t in operands]
+    terms, arrow, result = call.args[0].replace(" ", "").replace("...", ".").partition("->")
+    if not arrow:
+        once = sorted(c for c in terms if c not in ",." and terms.count(c) == 1)
+        result = "".join(["." if "." in terms else "", *once])
+
+    def labels(term: str, ndim: int) -> list[str]:
+        before, dots, after = term.partition(".")
+        hidden = ndim - len(before) - len(after) if dots else 0
+        return [*list(before), *[f".{hidden - i}" for i in range(hidden)], *list(after)]
+
+    kept = labels(result, out.ndim)
+    return [
+        (t, tuple(kept.index(c) if c in kept else CONTRACTED for c in labels(term, t.ndim)))
+        for t, term in zip(operands, terms.split(","), strict=True)
+    ]
+
+
+def _tensordot(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    left, right = call.input, call.get(1, "b")
+    dims: Any = {"outer": 0, "inner": ([-1], [-1])}.get(call.name, call.get(2, "dims", 2))
+    if right is None or isinstance(dims, Tensor) or len(call.args) > 3:
+        return unknown(call, out, tag_of)
+    if isinstance(dims, int):
+        dims = (list(range(-dims, 0)), list(range(dims)))
+    links: list[Link] = []
+    start = 0
+    for t, summed in ((left, axes(dims[0], left.ndim)), (right, axes(dims[1], right.ndim))):
+        free = [d for d in range(t.ndim) if d not in summed]
+        links.append(
+            (t, tuple(start + free.index(d) if d in free else CONTRACTED for d in range(t.ndim)))
+        )
+        start += len(free)
+    return links
+
+
+def _cdist(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    left, right, last = call.input, call.get(1, "x2"), out.ndim - 1
+    return [
+        (left, (*range(out.ndim - left.ndim, last), CONTRACTED)),
+        (right, (*range(out.ndim - right.ndim, last - 1), last, CONTRACTED)),
+    ]
+
+
+def _attention(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    """Link the operands of scaled dot-product attention. `out` may be `None`."""
+    query, key, value = call.get(0, "query"), call.get(1, "key"), call.get(2, "value")
+    mask = call.get(3, "attn_mask")
+    ndim = max(query.ndim, key.ndim, value.ndim)
+    per_query = [query] if mask is None else [query, mask]
+    return [
+        *((t, (*range(ndim - t.ndim, ndim - 1), CONTRACTED)) for t in per_query),
+        *((t, (*range(ndim - t.ndim, ndim - 2), CONTRACTED, CONTRACTED)) for t in (key, value)),
+    ]
+
+
+def _drops_attention(call: Call) -> bool:
+    return bool(call.get(4, "dropout_p"))
+
+
+OPS = {
+    "linear": OpSpec(_linear, by_shape=True, kernel=linear.parse_linear),
+    **each("matmul mm", OpSpec(_matmul, by_shape=True, kernel=linear.parse_matmul)),
+    **each("rmatmul linalg_matmul bmm mv dot", OpSpec(_matmul, by_shape=True)),
+    "addmm": OpSpec(_add_product, by_shape=True, kernel=linear.parse_addmm),
+    **each("baddbmm addmv", OpSpec(_add_product, by_shape=True)),
+    **each("_grouped_mm transformers::grouped_mm_fallback", OpSpec(_grouped, by_shape=True)),
+    **each("tensordot outer inner", OpSpec(_tensordot)),
+    "bilinear": OpSpec(_bilinear, by_shape=True),
+    "einsum": OpSpec(_einsum, by_shape=True),
+    "cdist": OpSpec(_cdist, by_shape=True),
+    "scaled_dot_product_attention": OpSpec(
+        _attention, by_shape=True, broadcasts=_attention, is_random=_drops_attention
+    ),
+}

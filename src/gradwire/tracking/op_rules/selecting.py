@@ -1,0 +1,148 @@
+"""Ops that select, repeat or reorder entries along an axis.
+
+Their rules run the op itself on the grid of owners.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.core.containers import op_tensors
+from gradwire.kernels import Call
+from gradwire.tracking.op_rules.spec import CONTRACTED, Link, OpSpec, PerResult, Rule, axes, each
+from gradwire.tracking.owner_map import NOBODY, OwnerMap, from_grid, on_one_device, to_grid
+from gradwire.tracking.tags import TagOf
+
+
+def _run_on_grid(call: Call, grid: Tensor) -> Any:
+    """Run the op with a grid in place of its first argument."""
+    kwargs = {k: v for k, v in call.kwargs.items() if k not in ("input", "tensor", "out")}
+    for other in op_tensors(call.args[1:], kwargs):
+        grid = on_one_device(grid, other)[0]
+    if call.name == "split":  # the function and the method name the sizes differently
+        sizes = call.get(1, "split_size", kwargs.get("split_size_or_sections"))
+        return grid.split(sizes, call.get(2, "dim", 0))
+    return getattr(grid, call.name)(*call.args[1:], **kwargs)
+
+
+def _along_axes(touched_by: Callable[[Call], Any], several: bool = False) -> Rule:
+    """Make the rule of an op that acts on the axes `touched_by(call)`, or on all for `None`."""
+
+    def rule(call: Call, out: Any, tag_of: TagOf) -> list[Link] | PerResult:
+        x, named = call.input, touched_by(call)
+        touched = list(range(x.ndim)) if named is None else axes(named, x.ndim)
+        grids: dict[tuple[int, tuple[int, ...]], Any] = {}
+
+        def link(index: int | None) -> Link:
+            def move(owner_map: OwnerMap) -> OwnerMap | None:
+                if not any(d in touched for d in owner_map.dims):
+                    drops = out.ndim < x.ndim
+                    return owner_map.on_dims(
+                        tuple(d - 1 if drops and d > touched[0] else d for d in owner_map.dims)
+                    )
+                key = (owner_map.sequence, owner_map.dims)
+                if key not in grids:
+                    grids[key] = _run_on_grid(call, to_grid(owner_map, x.shape, touched))
+                return from_grid(
+                    owner_map.sequence, grids[key] if index is None else grids[key][index]
+                )
+
+            return x, move
+
+        return PerResult(lambda index: [link(index)]) if several else [link(None)]
+
+    return rule
+
+
+def _dim_at(position: int, default: int | None = None, keyword: str = "dim") -> Any:
+    return lambda call: call.get(position, keyword, default)
+
+
+def _pad(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x, amounts = call.input, list(call.get(1, "pad"))
+    touched = [x.ndim - 1 - i // 2 for i, n in enumerate(amounts) if n != 0]
+    if call.name == "pad" and call.get(2, "mode", "constant") != "constant":
+        return [(x, tuple(CONTRACTED if d in touched else d for d in range(x.ndim)))]
+
+    def move(owner_map: OwnerMap) -> OwnerMap | None:
+        if not any(d in touched for d in owner_map.dims):
+            return owner_map
+        own = [n if x.ndim - 1 - i // 2 in owner_map.dims else 0 for i, n in enumerate(amounts)]
+        return from_grid(
+            owner_map.sequence, torch.constant_pad_nd(to_grid(owner_map, x.shape), own, NOBODY)
+        )
+
+    return [(x, move)]
+
+
+def _repeat_interleave(call: Call, out: Any, tag_of: TagOf) -> list[Link] | PerResult:
+    x, times, dim = call.input, call.get(1, "repeats"), call.get(2, "dim")
+    if times is None:
+        return []
+    links = _along_axes(_dim_at(2))(call, out, tag_of)
+    assert isinstance(links, list)
+    general = links[0][1]
+
+    def move(owner_map: OwnerMap) -> OwnerMap | None:
+        if (
+            isinstance(times, int)
+            and times
+            and dim is not None
+            and owner_map.dims == (dim % x.ndim,)
+        ):
+            return OwnerMap(
+                owner_map.sequence,
+                owner_map.dims,
+                owner_map.inner * times,
+                owner_map.size,
+                owner_map.ids,
+            )
+        assert callable(general)
+        return general(owner_map)
+
+    return [(x, move)]
+
+
+def _masked_scatter(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x, mask, source = call.input, call.get(1, "mask"), call.get(2, "source")
+
+    def keep(owner_map: OwnerMap) -> OwnerMap | None:
+        grid, where = on_one_device(to_grid(owner_map, x.shape), mask)
+        return from_grid(owner_map.sequence, torch.where(where, NOBODY, grid).expand(out.shape))
+
+    def place(owner_map: OwnerMap) -> OwnerMap | None:
+        grid, where = on_one_device(to_grid(owner_map, source.shape, range(source.ndim)), mask)
+        return from_grid(
+            owner_map.sequence, grid.new_full(out.shape, NOBODY).masked_scatter(where, grid)
+        )
+
+    if tag_of(source) is None:
+        return [(x, tuple(range(out.ndim - x.ndim, out.ndim)))]
+    return [(x, keep), (source, place)]
+
+
+def _rolled(call: Call) -> Any:
+    dims = call.get(2, "dims", ())
+    return None if dims == () else dims
+
+
+_SPLITTING = "split split_with_sizes chunk tensor_split unsafe_chunk unsafe_split"
+
+OPS = {
+    **each(_SPLITTING, OpSpec(_along_axes(_dim_at(2, 0), several=True))),
+    **each("narrow select index_select", OpSpec(_along_axes(_dim_at(1)))),
+    **each("masked_select take diagonal rot90", OpSpec(_along_axes(lambda call: None))),
+    "vsplit": OpSpec(_along_axes(lambda call: 0, several=True)),
+    "hsplit": OpSpec(_along_axes(lambda call: min(1, call.input.ndim - 1), several=True)),
+    "unbind": OpSpec(_along_axes(_dim_at(1, 0), several=True)),
+    "unfold": OpSpec(_along_axes(_dim_at(1, keyword="dimension"))),
+    "flip": OpSpec(_along_axes(lambda call: call.rest("dims"))),
+    "flipud": OpSpec(_along_axes(lambda call: 0)),
+    "fliplr": OpSpec(_along_axes(lambda call: 1)),
+    "roll": OpSpec(_along_axes(_rolled)),
+    "repeat_interleave": OpSpec(_repeat_interleave),
+    **each("pad constant_pad_nd", OpSpec(_pad)),
+    "masked_scatter": OpSpec(_masked_scatter),
+}

@@ -1,0 +1,149 @@
+"""What the op table says about an op, and the terms in which a rule is written."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradwire.core.containers import op_tensors
+from gradwire.kernels import Call, KernelCall
+from gradwire.tracking.owner_map import OwnerMap
+from gradwire.tracking.tags import TagOf
+
+SUMMED = -1
+"""An axis that is reduced away, as by `sum`. A loss may do that to the examples."""
+CONTRACTED = -2
+"""An axis that is gone, with each result depending on all of it, as in a matrix product."""
+
+
+def blended(dim: int) -> int:
+    """Say that an axis becomes axis `dim`, each entry depending on all of it, as in `softmax`.
+
+    Calling it on its own result gives `dim` back.
+    """
+    return -3 - dim
+
+
+Move = tuple[int, ...] | Callable[[OwnerMap], OwnerMap | None] | None
+"""How an operand's entries reach the result.
+
+Usually a tuple with an item for each axis of the operand: the axis of the result that it becomes,
+or `SUMMED`, `CONTRACTED` or `blended(dim)`. An op that moves entries within an axis gives a
+function from the operand's owners to the result's, which returns `None` if it mixes them.
+`None` says that examples in this operand cannot be followed.
+"""
+
+Link = tuple[Tensor, Move]
+"""An operand and its move. An operand without a link does not affect the result's values."""
+
+
+class PerResult(NamedTuple):
+    """What a rule returns if an op's results differ: `links(n)` is for result number `n`."""
+
+    links: Callable[[int], list[Link]]
+
+
+Rule = Callable[[Call, Any, TagOf], list[Link] | PerResult]
+"""`rule(call, out, tag_of)`, where `out` is the op's first result."""
+
+
+def aligned(tensor: Tensor, ndim: int) -> Link:
+    """Link an operand that broadcasts against a result of this rank."""
+    return tensor, tuple(range(ndim - tensor.ndim, ndim))
+
+
+def unknown(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    """The rule of an op that is not in the table. It loses the examples, and never guesses."""
+    return [(t, None) for t in op_tensors(call.args, call.kwargs)]
+
+
+def axes(dims: Any, ndim: int) -> list[int]:
+    """Return one axis or a sequence of them as a list of non-negative axes."""
+    return [d % max(ndim, 1) for d in (dims if isinstance(dims, (tuple, list)) else [dims])]
+
+
+class Kind(Enum):
+    """The ops that need more than their rule."""
+
+    OTHER = auto()
+    METADATA = auto()
+    """Reads no values into a tensor, as `shape` and `zeros_like`. It runs untouched."""
+    ELEMENTWISE = auto()
+    """Given one tensor, its result simply has that tensor's tag."""
+    DROPOUT = auto()
+    """Multiplies by random numbers. Every copy of a derived tensor must get the same ones."""
+    CONVERSION = auto()
+    """Copies or converts its first operand, and may return that very tensor."""
+    DETACH = auto()
+    """Copies its first operand without its gradient."""
+    VIEW = auto()
+    """Rearranges its first operand. In place, it changes the shape and writes nothing."""
+    PLACEMENT = auto()
+    """Only puts values in place, so that its backward needs none of its operands."""
+    MATRIX = auto()
+    """Works on whole matrices, and may fail on a matrix of zeros."""
+    RECURRENCE = auto()
+    """Runs over all positions at once, so that a parameter's use has no one position."""
+    RUNNING_NORM = auto()
+    """A norm that may update running statistics."""
+    RANGE = auto()
+    """Makes a tensor that is the same for every example, as `arange` does."""
+    HOOK = auto()
+    """Asks to see its operand's gradient."""
+    SET_DATA = auto()
+    """The assignment `tensor.data = other`."""
+    FOREACH = auto()
+    """One of the `torch._foreach_*` ops, with which optimizers update parameters."""
+
+
+def _never(call: Call) -> bool:
+    return False
+
+
+def always(call: Call) -> bool:
+    """The `is_random` of an op that draws random numbers in every call."""
+    return True
+
+
+class OpSpec(NamedTuple):
+    """One row of the op table. Most ops need only a rule.
+
+    Attributes:
+        rule: Where the operands' axes go.
+        kind: What else is special about the op.
+        by_shape: Promises that the rule reads no operand's values, so that its result can be
+            memoised. Calls with a single tensor operand are memoised anyway.
+        kernel: Reads a call as a layer whose weight gradient can be computed from chosen rows.
+        broadcasts: For an op that accepts a copy of a parameter for each example: a rule that
+            links the operands before the op has run, with `None` for `out`.
+        is_random: Whether a call draws random numbers.
+        to_python: Whether the op may return a tensor's values as a Python object.
+        body: For a Python function of PyTorch's, a copy of it whose ops a mode sees one by one.
+        name: Filled in by the table.
+        in_place: Filled in by the table.
+    """
+
+    rule: Rule = unknown
+    kind: Kind = Kind.OTHER
+    by_shape: bool = False
+    kernel: Callable[[Call], KernelCall | None] | None = None
+    broadcasts: Callable[[Call, Any, TagOf], list[Link]] | None = None
+    is_random: Callable[[Call], bool] = _never
+    to_python: bool = False
+    body: Callable[..., Any] | None = None
+    name: str = ""
+    in_place: bool = False
+
+    def operands(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """List the tensors whose values a call reads, and not just their dtype or shape."""
+        tensors = op_tensors(args, kwargs)
+        return tensors[:1] if self.kind in _READ_ONLY_THE_FIRST else tensors
+
+
+_READ_ONLY_THE_FIRST = (Kind.CONVERSION, Kind.DETACH, Kind.VIEW)
+
+
+def each(names: str, spec: OpSpec) -> dict[str, OpSpec]:
+    """Give one spec to each of the ops that `names` lists, separated by white space."""
+    return dict.fromkeys(names.split(), spec)

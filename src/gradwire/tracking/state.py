@@ -1,0 +1,80 @@
+"""The state of tracking, in three lifetimes: a model's, a batch's and one forward run's."""
+
+import sys
+import weakref
+from types import FrameType
+
+from torch import Tensor, nn
+
+from gradwire.core.names import describe, named_modules
+from gradwire.torch_compat.autograd import next_node_number
+from gradwire.torch_compat.modules import own_buffers
+from gradwire.tracking.deferred_checks import DeferredChecks
+from gradwire.tracking.example_values import BatchSizes
+from gradwire.tracking.owner_map import EXAMPLES
+
+
+class TrackedModel:
+    """A model, and the options with which its examples are followed.
+
+    `a_parameter` is the name of one tracked parameter, for messages about all of them.
+    """
+
+    def __init__(
+        self, module: nn.Module, batch_dim: int, allow_mixing: bool, a_parameter: str | None
+    ) -> None:
+        self.module, self.batch_dim, self.allow_mixing = module, batch_dim, allow_mixing
+        self.a_parameter = a_parameter
+        self.buffers = [own for inner in module.modules() if (own := own_buffers(inner))]
+        self._names = {id(m): (name, m) for name, m in reversed(list(named_modules(module)))}
+
+    def locate(self, op: str) -> str:
+        """Describe the running op for a message, with the module whose `forward` called it."""
+        # Reading the stack is slow, but needs no hook on every module and happens only at a fault.
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if frame.f_code.co_name == "forward" and id(frame.f_locals.get("self")) in self._names:
+                return f"{op} in {describe(*self._names[id(frame.f_locals['self'])])}"
+            frame = frame.f_back
+        return op
+
+
+class BatchState:
+    """What a batch's forwards share with the recomputations of their checkpoints.
+
+    Attributes:
+        follows_tokens: Whether token positions are followed too, which costs time and memory.
+        first_inputs: The tensors that were taken for the first input of a call.
+        last_sequence: The number last given to the tokens of a further input. It counts down.
+        first_node: Autograd nodes with a lower sequence number are older than the batch.
+        has_uses: Whether a tracked parameter has met examples, with gradients on.
+        has_compiled_uses: Whether that has happened in a compiled graph.
+    """
+
+    def __init__(self, model: TrackedModel) -> None:
+        self.model = model
+        self.checks = DeferredChecks()
+        self.sizes = BatchSizes()
+        self.follows_tokens = True
+        self.first_inputs: list[weakref.ref[Tensor]] = []
+        self.last_sequence = EXAMPLES
+        self.first_node = next_node_number()
+        self.has_uses = self.has_compiled_uses = False
+
+
+class ForwardState:
+    """Where one run of forward code is.
+
+    Attributes:
+        in_model: A call of the model, or of one of its modules, is running.
+        is_recomputation: This run is a checkpoint's recomputation, during the backward.
+        in_reentrant_checkpoint: A reentrant checkpoint is in its first run. Gradients are off,
+            but its recomputation will record them.
+        input_tags: The inputs that the running call has tagged, with the tags that they had.
+    """
+
+    def __init__(self, in_model: bool = False, is_recomputation: bool = False) -> None:
+        self.in_model = in_model
+        self.is_recomputation = is_recomputation
+        self.in_reentrant_checkpoint = False
+        self.input_tags: list[tuple[Tensor, object]] = []

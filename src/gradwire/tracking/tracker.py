@@ -1,0 +1,230 @@
+"""Run an op as it is, and tag its results by its rule."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.core.containers import op_tensors
+from gradwire.core.errors import RoutingError
+from gradwire.kernels import Call, norms
+from gradwire.torch_compat.tensors import base_of
+from gradwire.tracking import inplace_writes
+from gradwire.tracking.op_rules.spec import Kind, Link, OpSpec, PerResult
+from gradwire.tracking.owner_map import SEVERAL, OwnerMap
+from gradwire.tracking.propagate import propagate
+from gradwire.tracking.state import BatchState, ForwardState
+from gradwire.tracking.tag_store import TagStore, TracedTagStore
+from gradwire.tracking.tags import CONSTANT, MIXING_ADVICE, ExampleTag
+from gradwire.tracking.untagged_tensors import SharedTensors, UntrackedGraph
+
+
+class ExampleTracker(ABC):
+    """Follows examples through ops. One subclass serves eager code, and one serves Dynamo.
+
+    Another package may put tags of its own on parameters. They pass through `read`, and are
+    otherwise left alone.
+
+    Attributes:
+        has_side_effects: Set when working out a tag did more than return it. Such an op cannot be
+            memoised.
+    """
+
+    def __init__(
+        self, batch: BatchState, forward: ForwardState, tags: TagStore | TracedTagStore
+    ) -> None:
+        self.batch, self.forward, self.tags = batch, forward, tags
+        self.has_side_effects = False
+
+    def read(self, tensor: Tensor) -> Any:
+        """Return a tensor's tag of any class, or `None` for a constant."""
+        tag = self.tags.get(tensor)
+        return None if isinstance(tag, str) else tag  # SHARED or CONSTANT
+
+    def tag_of(self, value: Any) -> ExampleTag | None:
+        """Return an argument's tag if it holds examples."""
+        tag = self.read(value) if isinstance(value, Tensor) else None
+        return tag if isinstance(tag, ExampleTag) else None
+
+    def has_other_tag(self, value: Any) -> bool:
+        """Whether a value has a tag of another package's."""
+        tag = self.tags.get(value)
+        return tag is not None and not isinstance(tag, (ExampleTag, str))
+
+    def expects_backward(self) -> bool:
+        """Whether gradients are recorded, now or when a reentrant checkpoint runs again."""
+        return torch.is_grad_enabled() or self.forward.in_reentrant_checkpoint
+
+    def locate(self, op: str) -> str:
+        """Describe the running op for a message."""
+        return op
+
+    def confirm(self, key: str | int) -> None:
+        """Confirm an assumption about a further input."""
+        self.has_side_effects = True
+        self.batch.checks.confirm(key)
+
+    def check_owners(self, owner_map: OwnerMap, op: str) -> None:
+        """Have the batch refuse an op that gave an entry several owners on a device."""
+        ids = owner_map.ids
+        refuses = self.forward.in_model and not self.batch.model.allow_mixing
+        if refuses and ids is not None and not ids.is_cpu:  # `from_grid` has checked host ids
+            refusal = f"{op} mixes examples. {MIXING_ADVICE}"
+            self.batch.checks.require((ids != SEVERAL).all(), refusal)
+
+    def refuse_batch_statistics(self, call: Call) -> None:
+        """Refuse a BatchNorm in training, before it changes its buffers."""
+        if "batch" not in call.name or not norms.uses_input_statistics(call):
+            return
+        self.has_side_effects = True
+        refuses = self.forward.in_model and not self.batch.model.allow_mixing
+        # Weight standardisation applies batch norm to a parameter, which holds no examples.
+        if refuses and self.expects_backward() and self.tag_of(call.input) is not None:
+            raise RoutingError(
+                f"{self.locate('BatchNorm')} is in training mode, so it mixes examples. Call "
+                f".eval() on it, or use GroupNorm or LayerNorm. {MIXING_ADVICE}"
+            )
+
+    def run(self, op: OpSpec, call: Call, in_place: bool) -> Any:
+        """Run an op of which some operands are tagged, and tag its results."""
+        if in_place and op.kind is Kind.VIEW:  # the rule needs the shapes from before and after
+            view = getattr(call.input, call.name)(*call.args[1:], **call.kwargs)
+            tag = self.result_tags(op, call, [view])[0]
+            self.tags.set(call.func(*call.args, **call.kwargs), tag)
+            return call.input
+        out = call.func(*call.args, **call.kwargs)
+        if op.kind is Kind.SET_DATA and not self.has_other_tag(call.input):
+            self.tags.set(call.input, self.tag_of(call.args[1]))
+        return self.tag_results(op, call, out, in_place)
+
+    def tag_results(self, op: OpSpec, call: Call, out: Any, in_place: bool) -> Any:
+        """Tag the results of an op that has returned `out`, and return what the caller gets."""
+        results = [call.input] if in_place else op_tensors((out,), {})
+        # In place, a result is an operand too: read all the tags before writing any.
+        for result, tag in zip(results, self.result_tags(op, call, results), strict=True):
+            if not self.has_other_tag(result):
+                self.tag_result(result, tag, in_place or "out" in call.kwargs)
+        # To Dynamo, an in-place op's result is another tensor, without the tag.
+        return call.input if in_place and isinstance(out, Tensor) else out
+
+    def result_tags(self, op: OpSpec, call: Call, results: list[Tensor]) -> list[ExampleTag | None]:
+        """Apply an op's rule, and return the tag of each of its results."""
+        if not results:
+            return []
+        links = op.rule(call, results[0], self.tag_of)
+        return [
+            self._result_tag(op, links.links(n) if isinstance(links, PerResult) else links, result)
+            for n, result in enumerate(results)
+        ]
+
+    def _result_tag(self, op: OpSpec, links: list[Link], result: Tensor) -> ExampleTag | None:
+        tag = propagate(links, result.shape, op.name, self)
+        if tag is None:
+            return None
+        if not (result.is_floating_point() or result.is_complex()):
+            # Indices and masks carry no gradient: those from several examples count as constants.
+            return tag.reaching(False) if tag.fault is None and tag.examples is not None else None
+        # With gradients off, `detach` may be a custom Function's own step, which keeps them.
+        return tag.reaching(False) if op.kind is Kind.DETACH and torch.is_grad_enabled() else tag
+
+    def tag_result(self, tensor: Tensor, tag: ExampleTag | None, written: bool) -> None:
+        """Tag a result. If the op has `written` into it, update the tags of its aliases too."""
+        if written and tag is not None:
+            old, base = self.tag_of(tensor), base_of(tensor)
+            if inplace_writes.keeps_owners(old, tag):
+                outer = None if base is tensor else self.tag_of(base)
+                if outer is not None and tag.reaches_parameter and not outer.reaches_parameter:
+                    self.tags.set(base, outer.reaching(True))
+            elif not (tag.is_tentative() and old is None and base is tensor):
+                self._retag_aliases(tensor, tag)
+        if tag is not None or self.tags.get(tensor) is not None:
+            self.tags.set(tensor, tag)
+
+    @abstractmethod
+    def _retag_aliases(self, tensor: Tensor, tag: ExampleTag) -> None:
+        """Update the tags of the tensors that share memory with one that now has other owners."""
+
+    @abstractmethod
+    def before_write(self, tensor: Tensor) -> None:
+        """Call before an op with tagged operands writes into a tensor."""
+
+    @abstractmethod
+    def after_constant_op(self, op: OpSpec, call: Call, out: Any) -> None:
+        """Call after an op whose operands are all untagged."""
+
+    @abstractmethod
+    def crosses_model_boundary(self, tensor: Tensor) -> None:
+        """Call with each tagged input and each output of the model."""
+
+
+class EagerTracker(ExampleTracker):
+    """The tracker of eager code, which can also read autograd's graph and the Python stack."""
+
+    tags: TagStore
+
+    def __init__(
+        self, batch: BatchState, forward: ForwardState, tags: TagStore, graph: UntrackedGraph
+    ) -> None:
+        super().__init__(batch, forward, tags)
+        self.graph = graph
+        self.shared = SharedTensors(batch.model)
+
+    def read(self, tensor: Tensor) -> Any:
+        tag = getattr(tensor, self.tags.attribute, None)
+        if tag is None:
+            return None if (node := tensor.grad_fn) is None else self.graph.tag_of(node)
+        return None if type(tag) is str else tag
+
+    def locate(self, op: str) -> str:
+        self.has_side_effects = True  # the same call in another module needs another answer
+        return self.batch.model.locate(op)
+
+    def _retag_aliases(self, tensor: Tensor, tag: ExampleTag) -> None:
+        base = base_of(tensor)
+        if base is not tensor and not self.has_other_tag(base):
+            new = inplace_writes.base_after_write(base, self.tag_of(base), tensor, tag)
+            self.tags.set(base, new)
+        for view in self.tags.views_of(base):
+            if view is not tensor and isinstance(old := self.tags.get(view), ExampleTag):
+                reaches = old.reaches_parameter or tag.reaches_parameter
+                self.tags.set(view, inplace_writes.overwritten(reaches))
+
+    def before_write(self, tensor: Tensor) -> None:
+        # The write gives an untagged tensor and its base a new `grad_fn`, which would make them
+        # look like the output of untracked code.
+        for written in (tensor, base_of(tensor)):
+            if self.read(written) is None:
+                self.tags.set(written, CONSTANT)
+
+    def after_constant_op(self, op: OpSpec, call: Call, out: Any) -> None:
+        if self.forward.in_model:
+            return
+        self.has_side_effects = True
+        operands = op.operands(call.args, call.kwargs)
+        result = operands[0] if op.in_place and operands else out
+        if isinstance(result, Tensor) and (operands or op.kind is Kind.RANGE):
+            self.shared.add_result(result, operands, op.is_random(call))
+
+    def crosses_model_boundary(self, tensor: Tensor) -> None:
+        pass  # the store already knows every tensor that eager code has tagged
+
+
+class TracedTracker(ExampleTracker):
+    """The tracker of code that Dynamo is tracing."""
+
+    tags: TracedTagStore
+
+    def _retag_aliases(self, tensor: Tensor, tag: ExampleTag) -> None:
+        self.tags.set_on_aliases(tensor, inplace_writes.overwritten(True))
+
+    def before_write(self, tensor: Tensor) -> None:
+        pass  # no graph is searched here
+
+    def after_constant_op(self, op: OpSpec, call: Call, out: Any) -> None:
+        # After a graph break, its `grad_fn` is the whole graph's, which may use tracked parameters.
+        if isinstance(out, Tensor) and out.requires_grad:
+            self.tags.set(out, CONSTANT)
+
+    def crosses_model_boundary(self, tensor: Tensor) -> None:
+        self.tags.remove_later(tensor)
