@@ -1,4 +1,4 @@
-"""Every Python block of the README, the manual and the docstrings runs.
+"""Every Python block of the README, CONTRIBUTING.md, the manual and the docstrings runs.
 
 The blocks of one page run in order, in one namespace.
 """
@@ -18,7 +18,11 @@ DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
 
 def texts():
     """Yield each page and docstring, with its path and the number of lines above it."""
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]:
+    for page in [
+        ROOT / "README.md",
+        ROOT / "CONTRIBUTING.md",
+        *sorted((ROOT / "docs").rglob("*.md")),
+    ]:
         yield page, 0, page.read_text("utf-8"), page.relative_to(ROOT).as_posix()
     for module in sorted((ROOT / "src").rglob("*.py")):
         source = module.read_text("utf-8")
