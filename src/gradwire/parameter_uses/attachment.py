@@ -23,7 +23,7 @@ from gradwire.torch_compat.dynamo_modes import show_every_op
 from gradwire.torch_compat.fsdp import is_fsdp_unit
 from gradwire.tracking.checkpoint import save_open_modes
 from gradwire.tracking.memo import OutcomeMemo
-from gradwire.tracking.mode import Args, CalledModule, Kwargs, MakeHandlers, TrackingMode, mode_of
+from gradwire.tracking.mode import Args, CalledModule, HandlerFactory, Kwargs, TrackingMode, mode_of
 from gradwire.tracking.state import ForwardState, TrackedModel
 from gradwire.tracking.tag_store import TagStore
 
@@ -96,18 +96,19 @@ class ModelAttachment:
         for memo in list(self.memos.values()):
             memo.clear()
 
-    def open_mode(self, make_handlers: MakeHandlers) -> TrackingMode:
+    def open_mode(self, handlers: HandlerFactory) -> TrackingMode:
         """Open a mode in this thread, with the parameters tagged. The caller closes it."""
         if self not in _attached:
             raise RoutingError("This router was removed. Make a new one with gw.route.")
         self._hook_fsdp_units()
-        mode = TrackingMode(self, make_handlers, TagStore(), ForwardState())
-        mode.open()
+        mode = TrackingMode(self, handlers, TagStore(), ForwardState())
+        mode.tags.open()
         try:
-            mode.unseen(_tag_all, self.gates, mode.tags)
+            _tag_all(self.gates, mode.tags)
         except BaseException:
-            mode.close()
+            mode.tags.close()
             raise
+        mode.open()
         return mode
 
     def _hook_fsdp_units(self) -> None:

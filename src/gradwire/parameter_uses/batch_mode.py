@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from gradwire.parameter_uses.silence import EagerSilence, Silence
 from gradwire.torch_compat.autograd import is_node_of
 from gradwire.torch_compat.checkpoint import ApplyCheckpoint
 from gradwire.tracking.memo import OutcomeMemo
-from gradwire.tracking.mode import Args, MakeHandlers, OpHandler, TrackingMode, open_modes
+from gradwire.tracking.mode import Args, OpHandler, TrackingMode, open_modes
 from gradwire.tracking.state import BatchState, ForwardState
 from gradwire.tracking.tag_store import TagStore, TracedTagStore
 from gradwire.tracking.tags import CONSTANT
@@ -29,20 +29,25 @@ from gradwire.tracking.tracker import EagerTracker, TracedTracker
 from gradwire.tracking.untagged_tensors import NodeRole, UntrackedGraph
 
 
-def batch_handlers(
-    batch: BatchState, reduction: RowReduction, silence: EagerSilence, memo: OutcomeMemo
-) -> MakeHandlers:
-    """Return what makes the handlers of a batch's mode, and those of its recomputations."""
-    number = graph_objects.number_tensor(graph_objects.register(reduction), keep_alive=True)
+class UseHandlerFactory(NamedTuple):
+    """The `HandlerFactory` of a batch."""
 
-    def make(tags: TagStore, forward: ForwardState) -> tuple[OpHandler, OpHandler]:
+    batch: BatchState
+    reduction: RowReduction
+    silence: EagerSilence
+    memo: OutcomeMemo
+
+    def eager(self, tags: TagStore, forward: ForwardState) -> OpHandler:
+        batch, reduction, silence, memo = self
         graph = UntrackedGraph(batch, functools.partial(_role_of, reduction))
-        eager = EagerUseHandler(EagerTracker(batch, forward, tags, graph), silence, reduction, memo)
+        return EagerUseHandler(EagerTracker(batch, forward, tags, graph), silence, reduction, memo)
+
+    def traced(self, tags: TagStore, forward: ForwardState) -> OpHandler:
+        batch, reduction, silence, _ = self
+        number = graph_objects.number_tensor(graph_objects.register(reduction), keep_alive=True)
         tracker = TracedTracker(batch, forward, TracedTagStore(tags))
         recorder = TracedUseRecorder(tracker, Silence(silence.flags, batch.checks), number)
-        return eager, UseHandler(TracedDerivedTensors(recorder), reduction)
-
-    return make
+        return UseHandler(TracedDerivedTensors(recorder), reduction)
 
 
 def _role_of(reduction: RowReduction, node: Any) -> NodeRole:

@@ -1,8 +1,8 @@
 """What a batch does only in eager code: memoise ops, and read Python's and autograd's state."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
@@ -52,19 +52,27 @@ class EagerUseHandler(UseHandler):
         self._from_data: WeakIdKeyDictionary | None = None
 
     def run(self, op: OpSpec, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        tags = self._tags
-        parts = [func, is_grad_enabled(), self._forward.in_model, *kwargs]
-        values = (*args, *kwargs.values()) if kwargs else args
-        if not describe_arguments(values, tags.attribute, parts):
+        # This runs for every op, so it is written for speed.
+        attribute = self._tags.attribute
+        parts = [func, is_grad_enabled(), self._forward.in_model]
+        is_described = describe_arguments(args, attribute, parts)
+        if kwargs and is_described:
+            parts += kwargs
+            is_described = describe_arguments(kwargs.values(), attribute, parts)
+        if not is_described:
             return self.work_out(op, Call(func, op.name, args, kwargs)).out
-        outcome = self._memo.get(signature := tuple(parts))
-        if outcome is None or (outcome.repeat is not None and in_func_transform()):
-            return self._run_and_memoise(op, Call(func, op.name, args, kwargs), signature)
+        if (outcome := self._memo.get(tuple(parts))) is None:
+            return self._run_and_memoise(op, Call(func, op.name, args, kwargs), tuple(parts))
         tag, repeat, _ = outcome
-        out = func(*args, **kwargs) if repeat is None else repeat(self.recorder, func, args, kwargs)
-        if tag is not None:  # this is `tags.set`, without the cost of a call
-            setattr(out, tags.attribute, tag)
-            tags.tagged.append(weakref.ref(out))
+        if repeat is None:
+            out = func(*args, **kwargs) if kwargs else func(*args)
+        elif in_func_transform():  # which is refused
+            return self.work_out(op, Call(func, op.name, args, kwargs)).out
+        else:
+            out = repeat(self.recorder, func, args, kwargs)
+        if tag is not None:  # this is `TagStore.set`, without the cost of a call
+            setattr(out, attribute, tag)
+            self._tags.tagged.append(ref(out))
         return out
 
     def _run_and_memoise(self, op: OpSpec, call: Call, signature: tuple[Any, ...]) -> Any:
@@ -151,7 +159,7 @@ class EagerUseHandler(UseHandler):
             batch.sizes.add_tagged(MARKED_AHEAD.get(tensor_of(value)))
         first = super().tag_inputs(module, inputs)
         if first is not None:
-            batch.first_inputs.append(weakref.ref(first))
+            batch.first_inputs.append(ref(first))
             batch.sizes.check()
         return first
 

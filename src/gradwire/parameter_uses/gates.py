@@ -107,8 +107,9 @@ class _Gate:
         self.tag = ParameterTag(guard.partition, target, is_lasting=True)
 
     def serves(self, tensor: Tensor) -> bool:
-        kind = (tensor.dtype, tensor.shape, tensor.requires_grad)
-        if tensor is not self._tensor or kind != self._kind:
+        if tensor is not self._tensor or is_flattened(tensor):
+            return False
+        if (tensor.dtype, tensor.shape, tensor.requires_grad) != self._kind:
             return False
         target: Any = self.tag.target
         if tensor.data_ptr() == self._address or target is None:
@@ -131,6 +132,7 @@ class SlotGates:
         self.slot, self.partition = slot, guard.partition
         self._guard, self._on_change = guard, on_change
         self._gates: dict[tuple[int, type], _Gate] = {}
+        self._usual: _Gate | None = None  # the one that was needed last
 
     def current(self) -> list[tuple[Tensor, ParameterTag]]:
         """Return each tensor that is in the slot now, with its tag. It is guarded from now on."""
@@ -145,6 +147,7 @@ class SlotGates:
             if gate is None or not gate.serves(tensor):
                 gate = self._gates[place, type(tensor)] = self._new_gate(tensor, gate)
             found.append((tensor, gate.tag))
+            self._usual = gate
         return found
 
     def _new_gate(self, tensor: Tensor, old: _Gate | None) -> _Gate:
@@ -160,15 +163,20 @@ class SlotGates:
 
     def tag(self, tags: TagStore) -> None:
         """Tag the tensors that are in the slot now, unless they can already take a gradient."""
-        for module, attribute in self.slot.places:
-            old = tags.get(own_parameters(module).get(attribute))
-            if old is None or (type(old) is ParameterTag and old.target is None):
+        for module, name in self.slot.places:
+            tensor: Any = own_parameters(module).get(name)
+            old = getattr(tensor, tags.attribute, None)
+            if old is not None and not (type(old) is ParameterTag and old.target is None):
+                continue
+            if old is None and self._usual is not None and self._usual.serves(tensor):
+                tags.set(tensor, self._usual.tag)
+            else:
                 for tensor, tag in self.current():
                     tags.set(tensor, tag)
-                return
 
     def remove(self) -> None:
         """Stop guarding. Graphs that are pending still get their gradients through."""
         for gate in self._gates.values():
             gate.unhook()
         self._gates.clear()
+        self._usual = None

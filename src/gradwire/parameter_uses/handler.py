@@ -19,6 +19,7 @@ from gradwire.parameter_uses.kernel import parse_layer, run_layer
 from gradwire.parameter_uses.recompute import run_recomputed
 from gradwire.parameter_uses.recorder import UseResult
 from gradwire.parameter_uses.reduction import RowReduction
+from gradwire.torch_compat.dynamo import inline_only_recursively
 from gradwire.tracking import model_boundary
 from gradwire.tracking.mode import Args, CalledModule, Kwargs, OpHandler
 from gradwire.tracking.model_boundary import Input
@@ -138,6 +139,7 @@ class UseHandler(OpHandler):
         if self.tracker.expects_backward():
             model_boundary.check_output(self.tracker, output)
 
+    @inline_only_recursively
     def leave_model(self) -> None:
         # The same tensor may be another call's input, in another role.
         forward = self.tracker.forward

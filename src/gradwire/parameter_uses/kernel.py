@@ -104,7 +104,7 @@ def _repeat(
 def _prepare_input(
     recorder: UseRecorder, kernel: Kernel, x: Tensor, tag: ExampleTag, units: ZeroedUnits | None
 ) -> Tensor:
-    low = autocast_dtype(x.device)
+    low = autocast_dtype("cpu" if x.is_cpu else x.device.type)
     if low is not None and kernel.traits().is_linear and x.dtype != torch.float64:
         x = x.to(low)  # so that the smaller copy is what is saved, as under plain autocast
     return x if units is None or units.on_output else recorder.silence.zero_units(x, tag, units)

@@ -1,5 +1,7 @@
 """Which region each entry of one parameter belongs to."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,8 +21,10 @@ class Partition:
     Attributes:
         name: The parameter's name.
         regions: The regions that have some of the entries.
-        labels: Each entry's position in `regions`, in a tensor that broadcasts to `shape`. It
-            takes a byte for each entry at most, up to 255 regions. `None` for a single region.
+        factors: Tensors that broadcast to `shape`. Their product is each entry's *label*, its
+            region's position in `regions`. One region needs none. Two need one bool tensor, or
+            a vector for each axis if one region is some rows together with some columns. Up to
+            255 regions need a byte for each entry at most.
         dim: The axis along which every region is a set of slices, if there is one.
         units: Each region's slices along `dim`.
         layout: A number that is equal for partitions with the same `regions` and `units`.
@@ -39,14 +43,14 @@ class Partition:
         layouts: dict[object, int] | None = None,
     ) -> None:
         """Give a parameter's partitions one dict of `layouts`, and derived tensors' none."""
-        self.name, self.shape, self.regions, self.labels = name, shape, regions, labels
+        self.name, self.shape, self.regions = name, shape, regions
+        self.factors = () if labels is None else _factors(labels)
         self.read_by: str | None = None
         self.number = graph_objects.number_tensor(graph_objects.register(self))
         self.dim: int | None = None
         self.units: dict[int, Units] = {}
         self._positions = {region: position for position, region in enumerate(regions)}
         self._on_device: dict[tuple[int, torch.device], Tensor] = {}
-        self._indices: dict[tuple[int, torch.device], Tensor] = {}
         slices: tuple[int, ...] = ()
         if labels is not None and labels.numel() in labels.shape:
             self.dim, slices = labels.shape.index(labels.numel()), tuple(labels.flatten().tolist())
@@ -61,7 +65,7 @@ class Partition:
             self.undivided = {r: Partition(name, shape, (r,)) for r in {*regions, NO_REGION}}
 
     def on_device(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """Return `labels` or one of `units` on a device, copying it there only once."""
+        """Return one of `factors` or of `units` on a device, copying it there only once."""
         if tensor.device == device:
             return tensor
         if (key := (id(tensor), device)) not in self._on_device:
@@ -71,17 +75,23 @@ class Partition:
 
     def mask(self, region: int, device: torch.device) -> Tensor:
         """Return a region's entries as a mask that broadcasts to the parameter. Do not edit it."""
-        if self.labels is None:
+        if not self.factors:
             return torch.ones((), dtype=torch.bool, device=device)
-        labels, position = self.on_device(self.labels, device), self._positions[region]
-        is_zero_or_one = position == 1 and len(self.regions) == 2
-        return labels.view(torch.bool) if is_zero_or_one else labels == position
+        labels, position = self.labels(device), self._positions[region]
+        return labels if position == 1 and labels.dtype == torch.bool else labels == position
+
+    def labels(self, device: torch.device) -> Tensor:
+        """Return each entry's label, in a tensor that broadcasts to the parameter."""
+        labels = self.on_device(self.factors[0], device)
+        for factor in self.factors[1:]:
+            labels = labels * self.on_device(factor, device)
+        return labels
 
     def entries(self, region: int) -> EntryMask:
         """Return a region's entries."""
-        if self.labels is None:
+        if not self.factors:
             return EntryMask(self.shape)
-        mask = self.mask(region, self.labels.device)
+        mask = self.mask(region, self.factors[0].device)
         if self.dim is None:
             return EntryMask(self.shape, None, mask.expand(self.shape))
         return EntryMask(self.shape, self.dim, mask.flatten())
@@ -91,17 +101,21 @@ class Partition:
         return part if total is None else torch.where(self.mask(region, part.device), part, total)
 
     def choose(self, stacked: Tensor) -> Tensor:
-        """Return each entry from its own region's item of `stacked`, which has one for each region.
+        """Return each entry from its own region's item of `stacked`, which has one for each."""
+        total, *others = stacked.unbind()
+        for region, part in zip(self.regions[1:], others, strict=True):
+            total = torch.where(self.mask(region, part.device), part, total)
+        return total
 
-        A bias that is divided like its weight may use the weight's partition. This keeps an index
-        of eight bytes for each entry, so it is for small parameters only.
-        """
-        assert self.labels is not None
-        if (index := self._indices.get(key := (stacked.ndim, stacked.device))) is None:
-            labels = self.labels.flatten() if stacked.ndim == 2 else self.labels
-            index = labels.to(stacked.device, torch.long).expand(1, *stacked.shape[1:])
-            self._indices[key] = index
-        return stacked.gather(0, index).squeeze_(0)
+
+def _factors(labels: Tensor) -> tuple[Tensor, ...]:
+    """Split labels into a vector for each axis if they are the product of such vectors."""
+    if labels.dtype != torch.bool or labels.numel() in labels.shape:
+        return (labels,)
+    axes = range(labels.ndim)
+    vectors = tuple(labels.any([d for d in axes if d != axis], keepdim=True) for axis in axes)
+    is_product = math.prod(int(vector.sum()) for vector in vectors) == labels.count_nonzero()
+    return vectors if is_product else (labels,)
 
 
 def _as_units(indices: list[int]) -> Units:

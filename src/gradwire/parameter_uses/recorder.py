@@ -57,8 +57,9 @@ class UseRecorder(ABC):
                 )
             if tag.examples.ids is not None:
                 tag = tag._replace(examples=with_padding_owned(tag.examples, shape))
+        tag = self.tracker.tags.canonical(tag.reaching(True))
         self.note_use(op, tag, shape, in_regions)
-        return tag.reaching(True)
+        return tag
 
     def note_use(
         self, op: str, tag: ExampleTag, shape: Shape, partitions: Sequence[Partition]

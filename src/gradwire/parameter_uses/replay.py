@@ -12,9 +12,8 @@ from gradwire.kernels import Call, norms
 from gradwire.torch_compat.autograd import force_enable_grad
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """Return the precision of the autocast that is on for a device, if one is."""
-    kind = device.type
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    """Return the precision of the autocast that is on for a type of device, if one is."""
     is_on = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
 
@@ -50,7 +49,7 @@ class OpEnvironment(NamedTuple):
         states = [torch.get_rng_state()] if is_random else []
         if is_random and device.type != "cpu":
             states.append(torch.get_device_module(device.type).get_rng_state(device))
-        return OpEnvironment(device, autocast_dtype(device), tuple(states))
+        return OpEnvironment(device, autocast_dtype(device.type), tuple(states))
 
     def rewind(self) -> None:
         """Put the generators back to the recorded states."""

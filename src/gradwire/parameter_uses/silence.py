@@ -56,9 +56,10 @@ class Silence:
 
     def entries(self, partition: Partition, region: int, device: torch.device) -> Tensor:
         """Return a region's entries as a mask that broadcasts to the parameter."""
-        if partition.labels is None:
+        if not partition.factors:
             return torch.ones((), dtype=torch.bool, device=device)
-        return partition.labels.to(device) == partition.regions.index(region)
+        labels = _fold(torch.mul, [factor.to(device) for factor in partition.factors])
+        return labels == partition.regions.index(region)
 
     def describe(self, partition: Partition, op: str) -> str:
         """Begin a sentence about a use. A graph that read the name could not serve other blocks."""
@@ -146,7 +147,9 @@ class EagerSilence(Silence):
         if x.numel() < _LARGE and tag.is_regular():
             key = (partition.layout, regions, axis, tag, x.shape, x.device)
             if (mask := self._masks.get(key)) is None:
-                mask = self._masks[key] = self._unit_mask(x, tag, units)
+                mask = self._masks[key] = (
+                    self._unit_mask(x, tag, units).expand(x.shape).contiguous()
+                )
             return x.masked_fill(mask, 0)
         adjacent = partition.units.get(regions[0])
         if len(regions) > 1 or not isinstance(adjacent, tuple):

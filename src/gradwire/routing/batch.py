@@ -9,7 +9,7 @@ from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import RoutingError, suggest
 from gradwire.core.slots import Slot
 from gradwire.parameter_uses.attachment import ModelAttachment
-from gradwire.parameter_uses.batch_mode import batch_handlers
+from gradwire.parameter_uses.batch_mode import UseHandlerFactory
 from gradwire.parameter_uses.eager_handler import EagerUseHandler
 from gradwire.parameter_uses.silence import EagerSilence
 from gradwire.routing.batch_weights import BatchWeights
@@ -162,7 +162,7 @@ class Batch:
         memo = attachment.memos[tuple(sorted(flags))]
         attachment.excused.clear()
         mode = self._mode = attachment.open_mode(
-            batch_handlers(self._state, self._sum, silence, memo)
+            UseHandlerFactory(self._state, self._sum, silence, memo)
         )
         self._was_entered = True
         try:

@@ -15,7 +15,11 @@ from gradwire.tracking.tags import ExampleTag
 
 
 class BatchWeights:
-    """The weights and the silence flags of a batch, by region number. It is never changed."""
+    """The weights and the silence flags of a batch, by region number. It is never changed.
+
+    `by_example` has the commonest weights as plain lists, which are quicker to read than tensors:
+    one for each example, in a region without silence.
+    """
 
     def __init__(
         self,
@@ -26,6 +30,11 @@ class BatchWeights:
     ) -> None:
         self.names, self.weights, self.silence = names, weights, silence
         self.is_complete = len(weights) == len(names)
+        self.by_example: dict[int, list[float]] = {
+            region: given.values.tolist()
+            for region, given in weights.items()
+            if given.values.ndim == 1 and region not in silence
+        }
         self._checks = checks
         self._cache: dict[tuple[Any, ...], Tensor] = {}
 
@@ -73,6 +82,8 @@ class BatchWeights:
 
     def count_teachers(self, region: int, batch_size: int) -> int:
         """Count the examples that teach a region."""
+        if region in self.by_example:
+            return len(self.by_example[region]) - self.by_example[region].count(0)
         teachers = self.weights[region].values
         if teachers.ndim == 2 or region in self.silence:
             teachers = self._teachers(region)

@@ -17,26 +17,33 @@ _MOST_BLOCKS = 4  # with more regions of units, one weighted product beats one f
 
 
 class LayerGradients:
-    """One backward through a layer, with its input and its output gradient flattened to rows."""
+    """One backward through a layer, given its prepared input and its output gradient."""
 
     def __init__(self, use: KernelUse, rows: RowWeights, x: Tensor, grad: Tensor) -> None:
         self._use, self._kernel, self._rows = use, use.kernel, rows
-        self._traits = use.kernel.traits()
-        self._out_shape = grad.shape
-        row_dims = use.kernel.row_dims(grad.ndim)
-        if row_dims != 1:
-            x = x.reshape(rows.count, *x.shape[row_dims:])
-            grad = grad.reshape(rows.count, *grad.shape[row_dims:])
         self._x, self._grad = x, grad
         self._size = x.numel() + grad.numel()
+
+    def _by_row(self) -> tuple[Tensor, Tensor]:
+        """Return the input and the gradient with all their rows along the first axis."""
+        x, grad, dims = self._x, self._grad, self._rows.dims
+        if dims == 1:
+            return x, grad
+        if dims == 0:
+            return x[None], grad[None]
+        return x.flatten(0, dims - 1), grad.flatten(0, dims - 1)
 
     def compute(self) -> Grads:
         """Return the gradient of each of the use's weights, and then of each of its biases."""
         weights, biases = self._use.weights, self._use.biases
         if len(weights) == len(biases) == 1 and self._are_divided_alike(weights[0], biases[0]):
             return self._of_partition(weights[0], (True, True))
-        found = [self._of_partition(partition, (True, False))[0] for partition in weights]
-        return found + [self._of_partition(partition, (False, True))[1] for partition in biases]
+        found = []
+        for partition in weights:
+            found.append(self._of_partition(partition, (True, False))[0])
+        for partition in biases:
+            found.append(self._of_partition(partition, (False, True))[1])
+        return found
 
     def _are_divided_alike(self, weight: Partition, bias: Partition) -> bool:
         if len(weight.regions) == 1 or weight.dim is None:
@@ -46,16 +53,19 @@ class LayerGradients:
 
     def _of_partition(self, partition: Partition, needs: Needs) -> Gradients:
         """Return the gradient of a weight, of a bias, or of both if they are divided alike."""
-        regions, traits, shape = partition.regions, self._traits, self._use.weight_shape
+        regions, shape = partition.regions, self._use.weight_shape
         if len(regions) == 1:
-            return self._of_region(regions[0], partition, self._x, self._grad, shape, needs)
-        if traits.is_matmul and len(regions) * max(self._size, math.prod(shape)) < _SMALL:
-            return self._by_batched_product(partition, needs)
-        if partition.dim is not None and not traits.is_sparse:
-            units = self._kernel.units(partition.dim) if needs[0] else None
-            if traits.is_matmul and len(regions) > _MOST_BLOCKS:
-                return self._by_weighted_units(partition, units is None or units[0], needs)
-            if units is not None:
+            return self._of_region(regions[0], partition, *self._by_row(), shape, needs)
+        traits, dim = self._kernel.traits(), partition.dim
+        if traits.is_matmul:
+            is_small = len(regions) * max(self._size, math.prod(shape)) < _SMALL
+            # On a device, the check for NaN in `_by_weighted_units` takes several more launches.
+            if is_small and (dim is None or not self._grad.is_cpu):
+                return self._by_batched_product(partition, needs)
+            if dim is not None and (is_small or len(regions) > _MOST_BLOCKS):
+                return self._by_weighted_units(partition, dim, is_small, needs)
+        if dim is not None and not traits.is_sparse:
+            if needs[0] and (units := self._kernel.units(dim)) is not None:
                 return self._by_blocks(partition, *units, needs)
             if traits.is_lookup:
                 return self._by_looked_up_slice(partition, needs)
@@ -73,7 +83,7 @@ class LayerGradients:
             grad = EntryWeights.of(selection, grad.device).apply(grad)
             return kernel.gradients(x, grad, shape, needs)
         launches_matter = self._size < _SMALL or not grad.is_cpu
-        groups = selection.as_one if launches_matter else selection.as_views
+        groups = selection.groups(in_one=launches_matter)
         if not groups:  # zeros, not `None`: every rank of a distributed run must send a gradient
             return kernel.gradients(
                 torch.zeros_like(x[:1]), torch.zeros_like(grad[:1]), shape, needs
@@ -90,7 +100,7 @@ class LayerGradients:
         kernel = self._kernel
         if factor is None:
             return kernel.gradients(x, grad, shape, needs)
-        if self._traits.is_matmul and grad.element_size() >= 4 and x.shape[1] < grad.shape[1]:
+        if kernel.traits().is_matmul and grad.element_size() >= 4 and x.shape[1] < grad.shape[1]:
             weight = None  # scale the narrower of the two factors
             if needs[0]:
                 weight = kernel.gradients(scaled(x, factor[:, None]), grad, shape, (True, False))[0]
@@ -101,9 +111,9 @@ class LayerGradients:
     def _by_full_gradients(self, partition: Partition, needs: Needs) -> Gradients:
         """Compute the whole gradient from each region's rows, and keep that region's entries."""
         total: list[Tensor | None] = [None, None]
+        x, grad = self._by_row()
         for region in partition.regions:
-            shape = self._use.weight_shape
-            parts = self._of_region(region, partition, self._x, self._grad, shape, needs)
+            parts = self._of_region(region, partition, x, grad, self._use.weight_shape, needs)
             for n, part in enumerate(parts):
                 if part is not None and part.is_sparse:
                     part = part.coalesce()
@@ -116,34 +126,36 @@ class LayerGradients:
 
     def _by_batched_product(self, partition: Partition, needs: Needs) -> Gradients:
         """Do what `_by_full_gradients` does in one `bmm`: more arithmetic, but the fewest ops."""
-        weights, regions = self._rows.stacked(partition, self._use.op), len(partition.regions)
-        grad = weights.apply(self._grad)
-        grad = grad if grad.ndim == 3 else grad.expand(regions, -1, -1)
-        weight = bias = None
+        (x, grad), weights = self._by_row(), self._rows.stacked(partition, self._use.op)
+        if weights.keep is None:  # no row is excluded, so nothing gives the tensors a first axis
+            x, grad = (t.expand(len(partition.regions), -1, -1) for t in (x, grad))
+        grad = weights.apply(grad)
+        weight = None
         if needs[0]:
-            x = weights.select(self._x if self._x.dtype == grad.dtype else self._x.to(grad.dtype))
-            x = x if x.ndim == 3 else x.expand(regions, -1, -1)
+            x = weights.select(x.to(grad.dtype))
             is_transposed = self._kernel.units(0) == (False, -1)
             weight = partition.choose(x.mT.bmm(grad) if is_transposed else grad.mT.bmm(x))
         if needs[1]:
-            bias = partition.choose(grad.sum(1))
-        return weight, bias
+            bias = self._use.biases[0] if needs[0] else partition
+            return weight, bias.choose(grad.sum(1))
+        return weight, None
 
     def _by_blocks(
         self, partition: Partition, on_output: bool, axis: int, needs: Needs
     ) -> Gradients:
         """Compute each region's units from that region's rows alone: the least arithmetic."""
         dim, shape = partition.dim or 0, list(self._use.weight_shape)
+        all_x, all_grad = self._by_row()
         weight = self._grad.new_empty(shape)
         bias = self._grad.new_empty(shape[dim]) if needs[1] else None
         for region, units in partition.units.items():
-            side = self._grad if on_output else self._x
+            side = all_grad if on_output else all_x
             if isinstance(units, Tensor):
                 units = partition.on_device(units, side.device)
                 side = side.index_select(axis, units)
             else:
                 side = side.narrow(axis, *units)
-            x, grad = (self._x, side) if on_output else (side, self._grad)
+            x, grad = (all_x, side) if on_output else (side, all_grad)
             shape[dim] = side.shape[axis]
             blocks = self._of_region(region, partition, x, grad, tuple(shape), needs)
             for whole, to, block in zip((weight, bias), (dim, 0), blocks, strict=True):
@@ -154,34 +166,30 @@ class LayerGradients:
                         whole.narrow(to, *units).copy_(block)
         return weight, bias
 
-    def _by_weighted_units(self, partition: Partition, on_output: bool, needs: Needs) -> Gradients:
+    def _by_weighted_units(
+        self, partition: Partition, dim: int, is_small: bool, needs: Needs
+    ) -> Gradients:
         """Weigh each unit of each row by its own region's weight, and then take one product."""
-        assert partition.labels is not None
-        table = self._rows.table(partition, self._use.op)
-        weights = table.index_select(
-            -1, partition.on_device(partition.labels, table.device).flatten().int()
-        )
-        leading = self._out_shape[:-1]
-        x, grad = self._x.view(*leading, self._x.shape[1]), self._grad.view(self._out_shape)
-        side, other = (grad, x) if on_output else (x, grad)
-        side = EntryWeights.of(weights, side.device).apply(side)
-        if needs[0] and not (other.is_cpu and other.sum().isfinite()):
+        on_output = not needs[0] or self._kernel.units(dim) == (True, -1)
+        weights = self._rows.by_unit(partition, self._use.op, keeps=is_small)
+        side, other = (self._grad, self._x) if on_output else (self._x, self._grad)
+        side = weights.apply(side)
+        keep = weights.keep if needs[0] else None
+        if keep is not None and not (other.is_cpu and math.isfinite(other.sum().item())):
             # A zero does not cancel NaN in the other factor, so move such rows' NaN to this one.
             broken = ~other.isfinite().all(-1, keepdim=True)
-            side = side.masked_fill(broken & (weights != 0).to(grad.device), math.nan)
-            other = other.masked_fill(broken, 0)
+            side, other = side.masked_fill(broken & keep, math.nan), other.masked_fill(broken, 0)
         x, grad = (other, side) if on_output else (side, other)
         return self._kernel.gradients(x, grad, self._use.weight_shape, needs)
 
     def _by_looked_up_slice(self, partition: Partition, needs: Needs) -> Gradients:
         """Weigh each row of an embedding by the region of the one vector that it has looked up."""
-        assert partition.labels is not None
-        device, leading = self._grad.device, self._out_shape[:-1]
-        labels = partition.on_device(partition.labels, device).flatten()[self._x].long()
+        ids, grad, device = self._x, self._grad, self._grad.device
+        labels = partition.labels(device).flatten()[ids].long()
         table = self._rows.table(partition, self._use.op).to(device, non_blocking=True)
-        weights = table.expand(*leading, -1).gather(-1, labels.view(*leading, 1))
-        grad = EntryWeights.of(weights.view(-1, 1), device).apply(self._grad)
-        return self._kernel.gradients(self._x, grad, self._use.weight_shape, needs)
+        weights = table.expand(*ids.shape, -1).gather(-1, labels[..., None])
+        grad = EntryWeights.of(weights, device).apply(grad)
+        return self._kernel.gradients(ids, grad, self._use.weight_shape, needs)
 
 
 def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:

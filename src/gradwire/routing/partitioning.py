@@ -40,7 +40,9 @@ class _Labels:
         if not labels.all():
             labels, regions = labels.int() if len(regions) == 255 else labels, [*regions, rest]
             labels = labels.masked_fill(labels == 0, len(regions))
-        return tuple(regions), labels - 1 if len(regions) > 1 else None
+        if len(regions) <= 2:
+            return tuple(regions), labels == 2 if len(regions) == 2 else None
+        return tuple(regions), labels - 1
 
 
 def partition_parameters(model: nn.Module, regions: Mapping[str, Region]) -> dict[Slot, Partition]:

@@ -6,13 +6,10 @@ its NaN through.
 
 import functools
 import itertools
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from gradwire.tracking.owner_map import Shape
 
 _MOST_RUNS = 3  # beyond this, one copy of the rows is cheaper than a product for each run
 
@@ -42,7 +39,9 @@ class EntryWeights(NamedTuple):
 
     def select(self, tensor: Tensor) -> Tensor:
         """Put zeros in the excluded entries."""
-        return tensor if self.keep is None else torch.where(self.keep, tensor, 0)
+        if self.keep is None:
+            return tensor
+        return torch.where(self.keep, tensor, _zero(tensor.dtype, tensor.device))
 
     def apply(self, tensor: Tensor) -> Tensor:
         """Scale the entries, and put zeros in the excluded ones."""
@@ -50,9 +49,9 @@ class EntryWeights(NamedTuple):
 
 
 class RowGroup(NamedTuple):
-    """Some rows and their weights. `rows` is `(start, length)`, indices, or `None` for all."""
+    """Some rows and their weights. `rows` is a slice, indices, or `None` for all."""
 
-    rows: tuple[int, int] | Tensor | None
+    rows: slice | Tensor | None
     factor: Tensor | None
 
     def take(self, tensor: Tensor) -> Tensor:
@@ -60,50 +59,52 @@ class RowGroup(NamedTuple):
         rows = self.rows
         if rows is None:
             return tensor
-        return tensor.narrow(0, *rows) if type(rows) is tuple else tensor.index_select(0, rows)  # type: ignore[arg-type]
+        return tensor[rows] if type(rows) is slice else tensor.index_select(0, rows)
 
 
 class RowSelection:
-    """The rows with a non-zero weight. `weights` is on the host, and broadcasts to `shape`."""
+    """The rows with a non-zero weight. Each of `weights` is for `stretch` adjacent rows."""
 
-    def __init__(self, weights: Tensor, shape: Shape, device: torch.device) -> None:
-        self._device, self._total = device, math.prod(shape)
-        # One weight for each stretch of rows that cannot differ, such as one example's tokens.
-        varying = max((d + 1 for d, length in enumerate(weights.shape) if length != 1), default=0)
-        if weights.shape[:varying] != shape[:varying]:
-            weights = weights.reshape(weights.shape[:varying]).expand(shape[:varying])
-        self._weights = weights = weights.reshape(-1)
-        values = weights.tolist() if self._total else []
-        self._stretch = stretch = self._total // max(len(values), 1)
-        self._is_hard = weights.dtype == torch.bool or set(values) <= {0, 1}
-        self._runs: list[tuple[int, int]] = []
-        start = 0
-        for is_taken, run in itertools.groupby(values, bool):
+    def __init__(self, weights: list[float], stretch: int, device: torch.device) -> None:
+        self._weights, self._stretch, self._device = weights, stretch, device
+        self._is_hard = set(weights) <= {0, 1}
+        self._groups: dict[bool, list[RowGroup]] = {}
+        self._runs: list[slice] = []
+        self._count = 0
+        for is_taken, run in itertools.groupby(weights, bool):
             length = len(list(run)) * stretch
-            if is_taken:
-                self._runs.append((start, length))
-            start += length
+            if is_taken and length:
+                self._runs.append(slice(self._count, self._count + length))
+            self._count += length
 
-    @functools.cached_property
-    def as_one(self) -> list[RowGroup]:
-        """The rows as one group, which is copied unless they are adjacent; or none."""
-        if len(self._runs) <= 1:
-            return self.as_views
-        return [self._group(self._weights.repeat_interleave(self._stretch).nonzero().view(-1))]
+    def groups(self, in_one: bool) -> list[RowGroup]:
+        """Return the rows as a few runs, which need no copy; or `in_one` group, which may."""
+        copies = len(self._runs) > (1 if in_one else _MOST_RUNS)
+        if copies not in self._groups:
+            if copies:
+                indices = self._for_each_row(torch.bool).nonzero().view(-1)
+                self._groups[copies] = [self._group(indices)]
+            else:
+                whole = slice(0, self._count)
+                self._groups[copies] = [self._group(r if r != whole else None) for r in self._runs]
+        return self._groups[copies]
 
-    @functools.cached_property
-    def as_views(self) -> list[RowGroup]:
-        """The rows as a few groups of adjacent ones, which need no copy, if that is possible."""
-        if len(self._runs) > _MOST_RUNS:
-            return self.as_one
-        return [self._group(None if run == (0, self._total) else run) for run in self._runs]
+    def _for_each_row(self, dtype: torch.dtype) -> Tensor:
+        weights = torch.tensor(self._weights, dtype=dtype, device="cpu")
+        return weights.repeat_interleave(self._stretch)
 
-    def _group(self, rows: tuple[int, int] | Tensor | None) -> RowGroup:
+    def _group(self, rows: slice | Tensor | None) -> RowGroup:
         factor = None
         if not self._is_hard:
-            every = self._weights.repeat_interleave(self._stretch)
+            every = self._for_each_row(torch.float64)
             factor = _sent(RowGroup(rows, None).take(every), self._device)
         return RowGroup(_sent(rows, self._device) if isinstance(rows, Tensor) else rows, factor)
+
+
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Given a number, `where` would make this tensor in every call."""
+    return torch.zeros((), dtype=dtype, device=device)
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:

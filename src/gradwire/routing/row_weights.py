@@ -12,7 +12,7 @@ from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.reduction import describe_use
 from gradwire.routing.batch_weights import BatchWeights
 from gradwire.routing.row_selection import EntryWeights, RowSelection
-from gradwire.tracking.owner_map import Shape, on_one_device
+from gradwire.tracking.owner_map import OwnerMap, Shape, on_one_device
 from gradwire.tracking.tags import ExampleTag
 
 
@@ -30,10 +30,11 @@ class RowWeights:
         row_dims: int,
         device: torch.device,
     ) -> None:
-        self._weights, self._tag, self._shape, self._device = weights, tag, shape, device
-        self._rows = shape[:row_dims]
+        self._weights, self.tag, self._shape, self._device = weights, tag, shape, device
+        self.dims, self._rows = row_dims, shape[:row_dims]
         self.count = math.prod(self._rows)
         self._selections: dict[int, RowSelection | Tensor] = {}
+        self._by_unit: dict[int, EntryWeights] = {}
         self._stacks: dict[tuple[int, ...], EntryWeights] = {}
 
     def selection(self, region: int, partition: Partition, op: str) -> RowSelection | Tensor:
@@ -43,15 +44,23 @@ class RowWeights:
         along a convolution's length.
         """
         if (found := self._selections.get(region)) is None:
-            weights = self._weights.of(region, self._tag, self._shape, describe_use(partition, op))
-            within = weights.shape[len(self._rows) :]
-            if weights.is_cpu and within.numel() == 1:
-                found = RowSelection(weights, self._rows, self._device)
-            else:
-                within = within or torch.Size([1] * (len(self._shape) - len(self._rows)))
-                found = weights.expand(*self._rows, *within).reshape(self.count, *within)
-            self._selections[region] = found
+            found = self._selections[region] = self._select(region, partition, op)
         return found
+
+    def _select(self, region: int, partition: Partition, op: str) -> RowSelection | Tensor:
+        rows, examples = self._rows, self.tag.examples
+        by_example = self._weights.by_example.get(region)
+        if by_example and _lie_in_order(examples, rows, len(by_example)):
+            return RowSelection(by_example, self.count // len(by_example), self._device)
+        weights = self._weights.of(region, self.tag, self._shape, describe_use(partition, op))
+        weights = weights if weights.ndim else weights.view([1] * len(self._shape))
+        within = weights.shape[len(rows) :]
+        if not weights.is_cpu or within.numel() != 1:
+            return weights.expand(*rows, *within).reshape(self.count, *within)
+        # Rows that differ only in the axes after these have one weight, as an example's tokens do.
+        varying = max((d + 1 for d, length in enumerate(weights.shape) if length != 1), default=0)
+        values = weights.reshape(weights.shape[:varying]).expand(rows[:varying]).flatten().tolist()
+        return RowSelection(values, math.prod(rows[varying:]), self._device)
 
     def table(self, partition: Partition, op: str) -> Tensor:
         """Return the weights of rows that are vectors, with a last axis for the regions.
@@ -59,11 +68,26 @@ class RowWeights:
         The other axes broadcast to those that list the rows.
         """
         reader = describe_use(partition, op)
-        columns = [self._weights.of(r, self._tag, self._shape, reader) for r in partition.regions]
+        columns = [self._weights.of(r, self.tag, self._shape, reader) for r in partition.regions]
         on_device = next((column for column in columns if not column.is_cpu), columns[0])
         columns = [on_one_device(column, on_device)[0] for column in columns]
         table = torch.stack(torch.broadcast_tensors(*columns), -1)
         return table.view(*(table.shape[:-2] or [1] * len(self._rows)), len(columns))
+
+    def by_unit(self, partition: Partition, op: str, keeps: bool) -> EntryWeights:
+        """Return the weight of each unit in each row: that of the unit's region.
+
+        It broadcasts to an activation's shape. If it `keeps` the result, that has the full shape.
+        """
+        if keeps and (found := self._by_unit.get(partition.layout)) is not None:
+            return found
+        table = self.table(partition, op)
+        labels = partition.labels(table.device).flatten().int()
+        keep, factor = found = EntryWeights.of(table.index_select(-1, labels), self._device)
+        if keeps:
+            keep = keep if keep is None else keep.expand(*self._rows, -1).contiguous()
+            found = self._by_unit[partition.layout] = EntryWeights(keep, factor)
+        return found
 
     def stacked(self, partition: Partition, op: str) -> EntryWeights:
         """Return `table` with the shape `(regions, rows, 1)`."""
@@ -73,3 +97,10 @@ class RowWeights:
             found = EntryWeights.of(stack.contiguous(), self._device)
             self._stacks[partition.regions] = found
         return found
+
+
+def _lie_in_order(examples: OwnerMap | None, rows: Shape, count: int) -> bool:
+    """Whether the rows are those of example 0, then as many of example 1, and so on."""
+    if examples is None or examples.ids is not None or examples.dims != (0,) or not rows:
+        return False
+    return examples.size == count and rows[0] == count * examples.inner

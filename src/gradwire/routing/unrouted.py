@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,16 +54,21 @@ class UnroutedHandler(OpHandler):
         return identity([self._through_gate(tensor) for tensor in tensors], True)
 
 
+class _UnroutedFactory(NamedTuple):
+    excused: set[Partition]
+
+    def eager(self, tags: TagStore, forward: ForwardState) -> OpHandler:
+        return UnroutedHandler(tags, nodes.redirect, self.excused)
+
+    def traced(self, tags: TagStore, forward: ForwardState) -> OpHandler:
+        return UnroutedHandler(tags, traced_nodes.redirect, None)
+
+
 @contextmanager
 def unrouted(attachment: ModelAttachment) -> Iterator[None]:
     """Open the block. A batch of the same router that is open around it is paused meanwhile."""
-
-    def make_handlers(tags: TagStore, forward: ForwardState) -> tuple[OpHandler, OpHandler]:
-        eager = UnroutedHandler(tags, nodes.redirect, attachment.excused)
-        return eager, UnroutedHandler(tags, traced_nodes.redirect, None)
-
     with ExitStack() as stack:
         if (outer := mode_of(attachment)) is not None:
             stack.enter_context(outer.pause())
-        stack.callback(attachment.open_mode(make_handlers).close)
+        stack.callback(attachment.open_mode(_UnroutedFactory(attachment.excused)).close)
         yield

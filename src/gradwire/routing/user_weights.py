@@ -43,13 +43,16 @@ def to_host(
 
     `called` is what messages call the flags, with a place for their name.
     """
-    given = [
-        _as_tensor(f"The weights of region {name!r}", value, False)
-        for name, value in weights.items()
-    ]
-    given += [_as_tensor(called.format(name), value, True) for name, value in flags.items()]
-    devices = {t.device for t in given if not t.is_cpu}
-    copies = [t.clone() if t.is_cpu else t.to("cpu", non_blocking=True) for t in given]
+    given = [_as_tensor("The weights of region {!r}", *item, False) for item in weights.items()]
+    if flags:
+        given += [_as_tensor(called, *item, True) for item in flags.items()]
+    copies, devices = [], set()
+    for tensor in given:
+        if tensor.is_cpu:
+            copies.append(tensor.clone())
+        else:
+            copies.append(tensor.to("cpu", non_blocking=True))
+            devices.add(tensor.device)
     for device in devices:
         torch.accelerator.current_stream(device).synchronize()
     for name, values in zip(weights, copies, strict=False):
@@ -61,7 +64,7 @@ def to_host(
     return copies
 
 
-def _as_tensor(what: str, value: Any, silence: bool) -> Tensor:
+def _as_tensor(called: str, name: str, value: Any, silence: bool) -> Tensor:
     tokens = isinstance(value, PerToken)
     value = value.weights if tokens else value
     if isinstance(value, Tensor):
@@ -74,14 +77,17 @@ def _as_tensor(what: str, value: Any, silence: bool) -> Tensor:
                 tensor = torch.tensor(plain, dtype=torch.float64, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
             raise RoutingError(
-                f"{what} are not numbers ({error}). Give a number, a list, an array or a tensor."
+                f"{called.format(name)} are not numbers ({error}). Give a number, a list, an array "
+                "or a tensor."
             ) from error
     if tensor.is_complex() or (silence and tensor.dtype != torch.bool and tensor.numel()):
         wanted = "bool" if silence else "bool or real"
-        raise RoutingError(f"{what} have dtype {tensor.dtype}. They must be {wanted}.")
+        raise RoutingError(
+            f"{called.format(name)} have dtype {tensor.dtype}. They must be {wanted}."
+        )
     if tensor.ndim != 2 if tokens else tensor.ndim > 1:
         raise RoutingError(
-            f"{what} have shape {tuple(tensor.shape)}. Give one number, one per example with "
-            "shape (B,), or gw.per_token(w) with w of shape (B, T)."
+            f"{called.format(name)} have shape {tuple(tensor.shape)}. Give one number, one per "
+            "example with shape (B,), or gw.per_token(w) with w of shape (B, T)."
         )
     return tensor.bool() if silence else tensor

@@ -60,7 +60,7 @@ class WeightedSum(RowReduction):
             _check(weights, *use)
         self.weights, self.is_ready = weights, False
         self._by_token = any(given.values.ndim == 2 for given in weights.weights.values())
-        self._checked: set[tuple[Any, ...]] = set()
+        self._checked: dict[tuple[Any, ...], ExampleTag] = {}
         self._row_weights: dict[tuple[Any, ...], RowWeights] = {}
         self._entry_weights: dict[tuple[Any, ...], EntryWeights] = {}
 
@@ -82,17 +82,12 @@ class WeightedSum(RowReduction):
         may_fail = self._by_token or not self.weights.is_complete
         if not may_fail and tag.examples is not None and tag.examples.ids is None:
             return
-        is_regular = tag.is_regular()
         for partition in partitions:
-            if is_regular:
-                if (key := (tag, *shape, partition.regions)) in self._checked:
-                    continue
-                self._checked.add(key)
-            try:
-                _check(self.weights, op, tag, shape, partition)
-            except RoutingError:
-                self._checked.clear()
-                raise
+            if (key := (id(tag), partition.regions, *shape)) in self._checked:
+                continue
+            _check(self.weights, op, tag, shape, partition)
+            if tag.is_regular():
+                self._checked[key] = tag  # which keeps its `id` from being used again
             if not self.weights.is_complete:
                 self._pending.append((op, tag, shape, partition))
 
@@ -108,17 +103,24 @@ class WeightedSum(RowReduction):
         self._count([now - before for now, before in zip(teachers, counted, strict=True)])
 
     def reduce_kernel(self, use: KernelUse, x: Tensor, grad: Tensor) -> Grads:
-        tag, shape = use.tag, grad.shape
+        shape = grad.shape
         row_dims = use.kernel.row_dims(len(shape))
-        # Token positions may lie along other axes than the rows, as in a convolution.
-        within_rows = tag.tokens and any(d >= row_dims for t in tag.tokens for d in t.dims)
-        key = (tag, len(shape), shape[:row_dims], within_rows and shape, grad.device)
-        rows = self._row_weights.get(key) if (is_regular := tag.is_regular()) else None
-        if rows is None:
-            rows = RowWeights(self.weights, tag, shape, row_dims, grad.device)
-            if is_regular:
-                self._row_weights[key] = rows
+        # Most uses have an interned tag, which is quickest to find by its `id`.
+        rows = self._row_weights.get((id(use.tag), shape, row_dims, grad.device))
+        rows = rows or self._find_row_weights(use.tag, shape, row_dims, grad.device)
         return LayerGradients(use, rows, x, grad).compute()
+
+    def _find_row_weights(
+        self, tag: ExampleTag, shape: torch.Size, row_dims: int, device: torch.device
+    ) -> RowWeights:
+        if not tag.is_regular():
+            return RowWeights(self.weights, tag, shape, row_dims, device)
+        # Layers of any width share them, unless tokens lie within the rows, as in a convolution.
+        within_rows = any(d >= row_dims for tokens in tag.tokens for d in tokens.dims)
+        key = (tag, len(shape), shape if within_rows else shape[:row_dims], row_dims, device)
+        rows = self._row_weights.get(key) or RowWeights(self.weights, tag, shape, row_dims, device)
+        self._row_weights[key] = self._row_weights[id(rows.tag), shape, row_dims, device] = rows
+        return rows
 
     def reduce_broadcast(self, use: BroadcastUse, grad: Tensor) -> Grads:
         found = []

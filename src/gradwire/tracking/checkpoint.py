@@ -52,6 +52,7 @@ class _TrackedCheckpoint:
             for original, in_model, tags in self._saved:
                 _keep_open_during_backward(original.tags)
                 mode = original.for_recomputation(in_model)
+                mode.tags.open()
                 mode.open()
                 stack.callback(mode.close)
                 for arg, tag in zip(args, tags, strict=True):

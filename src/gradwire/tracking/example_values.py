@@ -37,6 +37,7 @@ class BatchSizes:
         self.inputs: tuple[tuple[int, int, int], ...] = ()
         """`(examples, sequence, tokens)` for each different input."""
         self.values: tuple[ExampleValues, ...] = ()
+        self._checked: tuple[object, object] = (None, None)
 
     def add_input(self, examples: int, sequence: int, tokens: int) -> None:
         """Note an input's lengths."""
@@ -55,23 +56,37 @@ class BatchSizes:
         """Return the number of examples, if an input or some values have shown it."""
         if self.inputs:
             return self.inputs[0][0]
-        return next((given.values.shape[0] for given in self.values if given.values.ndim), None)
+        for given in self.values:
+            if given.values.ndim:
+                return given.values.shape[0]
+        return None
 
     def check(self) -> None:
         """Refuse values whose shape does not fit the inputs, or the other values."""
+        if self._checked[0] is self.inputs and self._checked[1] is self.values:
+            return
         for values, sequence, label in self.values:
             if not (shape := values.shape):
                 continue
-            lengths = [(b, t) for b, s, t in self.inputs if s == sequence or len(shape) == 1]
-            for examples, tokens in lengths or [(self.examples() or 0, NO_TOKENS)]:
-                by_token = len(shape) == 2 and tokens != NO_TOKENS
-                if shape[0] != examples or (by_token and shape[1] != tokens):
-                    raise RoutingError(
-                        f"{label} was given shape {tuple(shape)}, but the batch has {examples} "
-                        f"examples{f' of {tokens} tokens' if by_token else ''}. Give one value for "
-                        "each, repeated if beam search repeats them. If examples lie along "
-                        "another axis of the first input, set batch_dim."
-                    )
+            is_compared = False
+            for examples, of, tokens in self.inputs:
+                if of == sequence or len(shape) == 1:
+                    _check_shape(label, shape, examples, tokens)
+                    is_compared = True
+            if not is_compared:
+                _check_shape(label, shape, self.examples() or 0, NO_TOKENS)
+        self._checked = self.inputs, self.values
+
+
+def _check_shape(label: str, shape: Shape, examples: int, tokens: int) -> None:
+    by_token = len(shape) == 2 and tokens != NO_TOKENS
+    if shape[0] != examples or (by_token and shape[1] != tokens):
+        raise RoutingError(
+            f"{label} was given shape {tuple(shape)}, but the batch has {examples} "
+            f"examples{f' of {tokens} tokens' if by_token else ''}. Give one value for each, "
+            "repeated if beam search repeats them. If examples lie along another axis of the "
+            "first input, set batch_dim."
+        )
 
 
 def assume_guesses(checks: DeferredChecks, tag: ExampleTag, for_gradients: bool) -> None:

@@ -23,9 +23,9 @@ _interned: dict[ExampleTag, ExampleTag] = {}
 Signature = tuple[Any, ...]
 
 
-def interned(tag: Any) -> Any:
+def interned(tag: ExampleTag) -> ExampleTag:
     """Return the one object that stands for all equal tags. Irregular tags stay as they are."""
-    if type(tag) is not ExampleTag or not tag.is_regular():
+    if not tag.is_regular():
         return tag
     if len(_interned) > _MOST_ENTRIES:
         _interned.clear()

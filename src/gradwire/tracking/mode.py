@@ -3,17 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from gradwire.core import calls
+from gradwire.core.calls import BOUNDARY, Proceed
 from gradwire.core.errors import RoutingError
 from gradwire.core.open_batches import OPEN, Identity
 from gradwire.torch_compat import dynamo, dynamo_modes
+from gradwire.torch_compat.dynamo import in_compiled_graph
 from gradwire.torch_compat.function_modes import off_the_stack
 from gradwire.tracking.op_rules.spec import Kind, OpSpec
 from gradwire.tracking.op_rules.table import OP_OF, name_of, op_named
@@ -76,8 +77,14 @@ class OpHandler(ABC):
         """Let go of tensors and graphs, as the mode closes."""
 
 
-MakeHandlers = Callable[[TagStore, ForwardState], tuple[OpHandler, OpHandler]]
-"""Returns the handler of eager code, and the handler of code that Dynamo is tracing."""
+class HandlerFactory(Protocol):
+    """Makes the handlers of a mode, and those of its checkpoints' recomputations."""
+
+    def eager(self, tags: TagStore, forward: ForwardState) -> OpHandler:
+        """Return the handler of eager code."""
+
+    def traced(self, tags: TagStore, forward: ForwardState) -> OpHandler:
+        """Return the handler of code that Dynamo is tracing."""
 
 
 @dynamo.trace_time_constant
@@ -91,6 +98,8 @@ def _begin_tracing() -> None:
         )
     dynamo_modes.patch_dynamo()
     _has_traced = True
+    for mode in open_modes():
+        mode.make_traced_handler()
 
 
 class TrackingMode(TorchFunctionMode):
@@ -100,18 +109,24 @@ class TrackingMode(TorchFunctionMode):
     """
 
     def __init__(
-        self, owner: object, make_handlers: MakeHandlers, tags: TagStore, forward: ForwardState
+        self, owner: object, handlers: HandlerFactory, tags: TagStore, forward: ForwardState
     ) -> None:
         super().__init__()
         self.owner, self.tags, self.forward = owner, tags, forward
-        self.eager, self.traced = make_handlers(tags, forward)
         self.paused = False
-        self._make_handlers = make_handlers
+        self._handlers = handlers
         self._outer: tuple[TrackingMode, ...] = ()
+        self.eager = self.traced = handlers.eager(tags, forward)
+        if _has_traced:  # a process that never compiles does not pay for it
+            self.make_traced_handler()
+
+    def make_traced_handler(self) -> None:
+        """Replace the placeholder in `traced`. A compiled graph reads its inputs from there."""
+        if self.traced is self.eager:
+            self.traced = self._handlers.traced(self.tags, self.forward)
 
     def open(self) -> None:
-        """Start to see this thread's ops."""
-        self.tags.open()
+        """Start to see this thread's ops. The caller has opened `tags`; `close` closes them."""
         self._outer = open_modes()
         OPEN.batches = (*[mode for mode in self._outer if mode.owner is not self.owner], self)
         TorchFunctionMode.__enter__(self)
@@ -126,29 +141,33 @@ class TrackingMode(TorchFunctionMode):
     def for_recomputation(self, in_model: bool) -> "TrackingMode":
         """Return a mode that does what this one does, for a checkpoint's recomputation."""
         forward = ForwardState(in_model, is_recomputation=True)
-        return TrackingMode(self.owner, self._make_handlers, self.tags, forward)
+        return TrackingMode(self.owner, self._handlers, self.tags, forward)
 
     @dynamo.inline_only_recursively
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if is_dynamo_compiling():
+            return self._trace_op(func, args, kwargs or {})
+        op = OP_OF[func]
+        # A compiled graph has the handler's work built in, yet its ops come by when it runs.
+        if op.kind is _METADATA or self.paused or (_has_traced and in_compiled_graph(BOUNDARY)):
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if op.body is None:
+            return self.eager.run(op, func, args, kwargs or {})
+        return self._seeing(op.body)(*args, **(kwargs or {}))
+
+    def _trace_op(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if self.paused:
             return func(*args, **kwargs)
-        if is_dynamo_compiling():
-            _begin_tracing()
-            op, handler = op_named(name_of(func)), self.traced
-            func = dynamo_modes.traceable(func, op.name)
-            if op.name == dynamo.CHECKPOINT_OP:
-                return func(dynamo.with_side_effects(self._seeing(args[0])), *args[1:], **kwargs)
-            if op.kind is _METADATA:
-                return func(*args, **kwargs)
-        else:
-            op, handler = OP_OF[func], self.eager
-            # A compiled graph has the handler's work built in, yet its ops come by when it runs.
-            if op.kind is _METADATA or (_has_traced and dynamo.in_compiled_graph(calls.BOUNDARY)):
-                return func(*args, **kwargs)
-        if op.body is not None:
-            return self._seeing(op.body)(*args, **kwargs)
-        return handler.run(op, func, args, kwargs)
+        _begin_tracing()
+        op = op_named(name_of(func))
+        func = dynamo_modes.traceable(func, op.name)
+        if op.name == dynamo.CHECKPOINT_OP:
+            return func(dynamo.with_side_effects(self._seeing(args[0])), *args[1:], **kwargs)
+        if op.kind is _METADATA:
+            return func(*args, **kwargs)
+        if op.body is None:
+            return self.traced.run(op, func, args, kwargs)
+        return self._seeing(op.body)(*args, **kwargs)
 
     def _seeing(self, body: Callable[..., T]) -> Callable[..., T]:
         """Wrap a function so that this mode sees its ops. PyTorch pops a mode while it runs."""
@@ -187,29 +206,39 @@ class TrackingMode(TorchFunctionMode):
 
     @dynamo.inline_only_recursively
     def _handler(self) -> OpHandler:
-        return self.traced if is_dynamo_compiling() else self.eager
+        if not is_dynamo_compiling():
+            return self.eager
+        _begin_tracing()
+        return self.traced
 
     def call_module(
-        self, module: CalledModule, proceed: calls.Proceed, args: Args, kwargs: Kwargs
+        self, module: CalledModule, proceed: Proceed, args: Args, kwargs: Kwargs
     ) -> Any:
         """Run a module's `forward`. If the call is an outermost one, examples enter there."""
+        forward = self.forward
         if is_dynamo_compiling():
             _begin_tracing()
-        elif not self.forward.in_model:
-            self.unseen(module.prepare, self.tags)
-        if self.forward.in_model:
+        if forward.in_model:
             return proceed(args, kwargs)
-        self.forward.in_model = True
+        forward.in_model = True
         try:
-            if self._handler().ignores_call():
+            if (entered := self.unseen(self._enter_model, module, args, kwargs)) is None:
                 return self._call_paused(proceed, args, kwargs)
-            args, kwargs = self.unseen(self._handler().enter_model, module, args, kwargs)
-            output = proceed(args, kwargs)
+            output = proceed(*entered)
             self.unseen(self._handler().check_outputs, output)
             return output
         finally:
-            self.forward.in_model = False
-            self.unseen(self._handler().leave_model)
+            forward.in_model = False
+            self._handler().leave_model()
+
+    def _enter_model(
+        self, module: CalledModule, args: Args, kwargs: Kwargs
+    ) -> tuple[Args, Kwargs] | None:
+        """Return the arguments for an outermost call, or `None` if the call can run unseen."""
+        if not is_dynamo_compiling():
+            module.prepare(self.tags)
+        handler = self._handler()
+        return None if handler.ignores_call() else handler.enter_model(module, args, kwargs)
 
     def mark(self, tensor: Tensor, tag: ExampleTag | str) -> Tensor:
         """Take the user's word for a tensor's example axis."""
@@ -224,7 +253,7 @@ class TrackingMode(TorchFunctionMode):
 
 def open_modes() -> tuple[TrackingMode, ...]:
     """Return this thread's open modes, outermost first."""
-    return cast("tuple[TrackingMode, ...]", OPEN.batches)
+    return OPEN.batches  # type: ignore[return-value]
 
 
 def mode_of(owner: object) -> TrackingMode | None:

@@ -1,6 +1,8 @@
 """Where tags are kept: in an attribute of each tensor, because Dynamo can trace that."""
 
+import functools
 import itertools
+import operator
 import threading
 import weakref
 from typing import Any
@@ -11,9 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradwire.torch_compat import dynamo_tensors
 from gradwire.torch_compat.tensors import base_of
 from gradwire.tracking.memo import interned
+from gradwire.tracking.tags import ExampleTag
 
 _lock = threading.RLock()
 _names_in_use: set[str] = set()
+_is_not_none: Any = functools.partial(operator.is_not, None)
 
 
 class TagStore:
@@ -45,7 +49,11 @@ class TagStore:
     def set(self, tensor: Tensor, tag: object) -> None:
         """Tag a tensor. `None` takes its tag off."""
         self.tagged.append(weakref.ref(tensor))
-        setattr(tensor, self.attribute, interned(tag))
+        setattr(tensor, self.attribute, interned(tag) if type(tag) is ExampleTag else tag)
+
+    def canonical(self, tag: ExampleTag) -> ExampleTag:
+        """Return the object that `set` would store for a tag."""
+        return interned(tag)
 
     def views_of(self, base: Tensor) -> list[Tensor]:
         """List the tagged views of a tensor."""
@@ -66,8 +74,9 @@ class TagStore:
             self._users += 1
             if self._users > 1:
                 return
-            names = (f"_gradwire_{n}" for n in itertools.count())
-            self.attribute = next(name for name in names if name not in _names_in_use)
+            self.attribute = "_gradwire_tag"
+            while self.attribute in _names_in_use:
+                self.attribute += "_"
             _names_in_use.add(self.attribute)
             for tensor, tag in list(self._kept.items()) if self._kept else ():
                 self.set(tensor, tag)
@@ -80,11 +89,12 @@ class TagStore:
                 return
             kept = self._kept = WeakIdKeyDictionary() if self.keeps_tags else None
             attribute = self.attribute
-            for tensor in itertools.chain(self.tagged_by_graphs, [ref() for ref in self.tagged]):
-                if tensor is not None:
-                    tag = tensor.__dict__.pop(attribute, None)
-                    if kept is not None and tag is not None:
-                        kept[tensor] = tag
+            # `filter(None, ...)` would ask each tensor for its truth value.
+            alive = filter(_is_not_none, map(operator.call, self.tagged))
+            for tensor in itertools.chain(self.tagged_by_graphs, alive):
+                tag = tensor.__dict__.pop(attribute, None)
+                if kept is not None and tag is not None:
+                    kept[tensor] = tag
             _names_in_use.discard(attribute)
             self.tagged, self.tagged_by_graphs, self._views, self._indexed = [], (), {}, 0
 
@@ -103,6 +113,10 @@ class TracedTagStore:
         """Tag a tensor. One that outlives the graph must also be passed to `remove_later`."""
         dynamo_tensors.allow_attributes(tensor)
         setattr(tensor, self._store.attribute, tag)
+
+    def canonical(self, tag: ExampleTag) -> ExampleTag:
+        """Return the object that `set` would store for a tag."""
+        return tag
 
     def set_on_aliases(self, tensor: Tensor, tag: object) -> None:
         """Tag every other tensor that shares this one's memory."""

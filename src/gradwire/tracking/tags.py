@@ -69,7 +69,10 @@ class ExampleTag(NamedTuple):
         """Whether the tag holds no tensor of ids. Only then can it be hashed and compared."""
         if self.examples is not None and self.examples.ids is not None:
             return False
-        return not self.tokens or all(owner_map.ids is None for owner_map in self.tokens)
+        for owner_map in self.tokens:  # noqa: SIM110 (`all` is slower)
+            if owner_map.ids is not None:
+                return False
+        return True
 
     def reaching(self, reaches_parameter: bool) -> "ExampleTag":
         """Return the tag with this value of `reaches_parameter`."""
