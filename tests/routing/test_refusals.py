@@ -36,16 +36,19 @@ MIXING = {
 @pytest.mark.parametrize("region", ["first", "last"])
 @pytest.mark.parametrize("op", MIXING)
 def test_mixing_before_or_after_a_parameter(op, region):
-    refused(Custom(MIXING[op]), torch.randn(N, N, N), f"'{region}.weight'.*{op}", region)
+    # Mixing matters only if a routed gradient passes through it, so "first.bias" is routed too.
+    regions = ["first.bias", region]
+    message = f"'{region}.weight'.*{op}"
+    refused(Custom(MIXING[op]), torch.randn(N, N, N), message, regions)
 
 
 def _opaque(x):
-    return x.as_strided(x.shape, x.stride())
+    return torch._neg_view(x).neg()
 
 
 def test_an_unknown_op_and_the_mark_that_gets_past_it():
     x = torch.randn(N, N, N)
-    refused(Custom(lambda m, x: _opaque(x)), x, r"'last\.weight'.*as_strided.*mark_examples")
+    refused(Custom(lambda m, x: _opaque(x)), x, r"'last\.weight'.*_neg_view.*mark_examples")
     marked = Custom(lambda m, x: gw.mark_examples(_opaque(x).transpose(0, 1), 1).transpose(0, 1))
     check(marked, lambda m: score(m(x)), N)
 
