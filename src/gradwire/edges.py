@@ -1,8 +1,12 @@
 """The public names of `gradwire.rewriting` and `gradwire.capturing`."""
 
+import sys
+from types import ModuleType
+
 from gradwire.capturing.capture import Capture, capture
-from gradwire.capturing.record import Record
-from gradwire.rewriting.at_forward import Site, at_forward
+from gradwire.capturing.record import Record, RecordedGradients
+from gradwire.module_io.call_handler import ModuleLabel
+from gradwire.rewriting.at_forward import AtForward, Site, at_forward
 from gradwire.rewriting.full_backward_hooks import (
     register_full_backward_hook,
     register_full_backward_pre_hook,
@@ -22,3 +26,12 @@ __all__ = [
     "rewritten",
     "tap",
 ]
+
+# Pickles from earlier versions name these modules.
+for _name, _classes in {
+    "record": {"Record": Record, "Gradients": RecordedGradients},
+    "chain": {"Site": Site, "AtForward": AtForward},
+    "labels": {"Label": ModuleLabel},
+}.items():
+    _module = sys.modules[f"{__name__}.{_name}"] = ModuleType(f"{__name__}.{_name}")
+    vars(_module).update(_classes)

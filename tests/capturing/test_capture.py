@@ -1,6 +1,8 @@
 import copy
 import gc
+import pickle
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -161,3 +163,22 @@ def test_a_call_that_raises_leaves_no_record():
             layer(torch.ones(2, 2))
         layer(torch.ones(1))
     assert seen[""].output == 1
+
+
+@pytest.mark.parametrize("where", ["1", ["1", "2"], ["0", "1"]])
+@pytest.mark.parametrize("head_trains", [False, True])
+def test_on_a_frozen_model_grad_input_does_not_depend_on_other_captures(where, head_trains):
+    model = nn.Sequential(line(2), nn.ReLU(inplace=True), line(3)).requires_grad_(False)
+    model[2].requires_grad_(head_trains)
+    with gw.capture(model, where) as seen:
+        model(torch.tensor([[1.0], [-1.0]])).sum().backward()
+    assert seen["1"].grad_input.tolist() == [[3], [0]]
+
+
+def test_pickles_of_the_first_release_load():
+    path = Path(__file__).with_name("first_release.pt")
+    record, site, rule = torch.load(path, weights_only=False)
+    for each in (record, pickle.loads(pickle.dumps(record))):
+        assert (each.output.tolist(), each.grad_input.tolist()) == ([1, 2], [2, 4])
+    assert (site.name, site.key, site.value.tolist()) == ("", (0,), [1, 2])
+    assert isinstance(rule.factory(site), nn.Identity)

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
-from tests.module_io.helpers import SIDES, leaf, line, same
+from tests.module_io.helpers import SIDES, Fn, leaf, line, same
 
 
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
@@ -112,3 +113,38 @@ def test_an_output_that_is_a_view_of_the_input_works_under_jacrev():
     model = nn.Sequential(line(2), nn.Flatten(0))
     with gw.rewrite(model, "*", inputs=gw.rules.scale(3)):
         assert torch.func.jacrev(model)(torch.ones(1, 1)) == 18
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_a_reentrant_checkpoint_retains_its_rules_if_the_backward_does(side):
+    layer, x = line(2), leaf(1)
+    with gw.rewrite(layer, **{side: gw.rules.scale(torch.tensor(3.0))}):
+        loss = checkpoint(layer, x, use_reentrant=True)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    want = {"inputs": (12, 2), "outputs": (12, 6)}.get(side, (4, 6))
+    assert (x.grad, layer.weight.grad) == want
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_a_rule_that_no_gradient_can_reach_warns(side):
+    nearest = Fn(lambda m, x: m.codes[x.argmax()], codes=nn.Parameter(torch.ones(2)))
+    nearest.requires_grad_(side == "inputs")
+    with (
+        pytest.warns(gw.GradwireWarning, match=f"no gradient for its {side} rule"),
+        gw.rewrite(nearest, **{side: same}),
+    ):
+        nearest(leaf(1, 2))
+
+
+def test_that_warning_comes_in_the_first_backward_and_spares_a_side_loss():
+    def quantize(m, x):
+        m.loss = x.sum() if m.training else None
+        return m.codes[x.argmax()]
+
+    nearest = Fn(quantize, codes=nn.Parameter(torch.ones(2)))
+    with gw.rewrite(nearest, inputs=same):
+        nearest(leaf(1, 2)).backward()
+    gw.rewrite(nearest.eval(), inputs=same)
+    with pytest.warns(gw.GradwireWarning, match="straight_through"):
+        nearest(leaf(1, 2)).backward()

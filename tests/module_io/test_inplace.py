@@ -239,3 +239,11 @@ def test_an_in_place_change_of_shape_reaches_the_caller(op):
         model(h)
     h.backward(direction)
     assert_close((h, x.grad), (op(x.detach().clone()), 3 * want))
+
+
+def test_a_watcher_lets_a_module_write_to_overlapping_inputs():
+    model, x = nn.Sequential(Fn(lambda a, b: a.mul_(2) + b)), leaf(1, 2)
+    with gw.watch(model):
+        h = x * 1
+        (model[0](h, h[:1]) + h).sum().backward()
+    assert x.grad.tolist() == [8, 4]

@@ -64,3 +64,44 @@ def test_a_layer_that_works_in_place():
         layer(h)
     h.backward()
     assert (x.grad, layer.b.grad) == (2, 3)
+
+
+@pytest.mark.parametrize("kind", ["linear", "conv", "layer norm", "group norm", "Conv1D", "own"])
+def test_an_optimizer_may_step_inside_the_backward(kind):
+    layer, (x,) = LAYERS[kind][0](), LAYERS[kind][1]()
+    (want,) = torch.autograd.grad(layer(x).sin().sum(), x)
+
+    def step(parameter):
+        parameter.data.add_(parameter.grad)
+
+    for parameter in layer.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    with gw.rewrite(layer, outputs_for_params=gw.rules.scale(1)):
+        layer(x).sin().sum().backward()
+    assert_close(x.grad, want)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("make", [lambda: nn.Linear(3, 3), lambda: nn.LayerNorm(3)])
+def test_a_masked_example_does_not_teach_through_a_gradient_penalty(make, order, float64):
+    model = nn.Sequential(make(), nn.Tanh(), nn.Linear(3, 1))
+    x, keep = torch.randn(4, 3, requires_grad=True), torch.tensor([True, False, True, False])
+
+    def penalty(rows):
+        value = model(x)
+        for _ in range(order):
+            (value,) = torch.autograd.grad(value.square().sum(), x, create_graph=True)
+        value[rows].square().sum().backward()
+        return grads(model)
+
+    kept, whole = penalty(keep), penalty(slice(None))
+    with gw.rewrite(model, "0", outputs_for_params=gw.rules.mask(keep[:, None])):
+        assert_close(penalty(slice(None)), {n: (kept if n[0] == "0" else whole)[n] for n in whole})
+
+
+def test_a_gradient_penalty_through_any_other_layer_is_refused():
+    layer, x = nn.PReLU(), leaf(-1)
+    with gw.rewrite(layer, outputs_for_params=gw.rules.block()):
+        (slope,) = torch.autograd.grad(layer(x), x, create_graph=True)
+    with pytest.raises(gw.GradwireError, match="gradient penalty"):
+        slope.backward()

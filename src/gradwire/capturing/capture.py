@@ -53,7 +53,9 @@ class Capture(Attachment):
         self, model: nn.Module, selected: dict[str, nn.Module], scaler: torch.amp.GradScaler | None
     ) -> None:
         super().__init__("capture", model, selected)
-        self._interceptors = {n: _CaptureInterceptor(n, m, scaler) for n, m in selected.items()}
+        self._interceptors = {
+            n: _CaptureInterceptor(model, n, m, scaler) for n, m in selected.items()
+        }
         with self._undo as undo:
             for interceptor in self._interceptors.values():
                 interceptor.attach()
@@ -100,11 +102,17 @@ class Capture(Attachment):
 
 
 class _CaptureInterceptor(ModuleInterceptor[RecordedCall]):
-    def __init__(self, name: str, module: nn.Module, scaler: torch.amp.GradScaler | None) -> None:
+    def __init__(
+        self, model: nn.Module, name: str, module: nn.Module, scaler: torch.amp.GradScaler | None
+    ) -> None:
         super().__init__(name, module, Depth.CAPTURE)
         self.attached, self.scaler = AttachedModule(name, module), scaler
         self.records: dict[RecordedCall, Record] = {}
-        self.for_graphs = GraphCapture(self)
+        self.model, self.for_graphs = model, GraphCapture(self)
+
+    def is_frozen(self) -> bool:
+        """Whether any of the model is frozen, so that an input may need no gradient."""
+        return not all(parameter.requires_grad for parameter in self.model.parameters())
 
     def decide(self) -> RecordedCall:
         self.attached.ran = True
@@ -127,11 +135,13 @@ class _CaptureInterceptor(ModuleInterceptor[RecordedCall]):
                     f"{self.label} is captured, but tensors cannot leave a torch.func transform. "
                     "Return them from the function, or remove the capture."
                 )
-            return EAGER.call(EagerRecorder(self.label, call, first_run), proceed, args, kwargs)
+            recorder = EagerRecorder(self.label, call, first_run, self.is_frozen)
+            return EAGER.call(recorder, proceed, args, kwargs)
         except BaseException:
             if first_run:
                 self.records.pop(call, None)
             raise
 
     def run_traced(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
-        return TRACED.call(TracedRecorder(self.label, self.for_graphs), proceed, args, kwargs)
+        recorder = TracedRecorder(self.label, self.for_graphs, self.is_frozen)
+        return TRACED.call(recorder, proceed, args, kwargs)

@@ -2,27 +2,37 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from gradwire.capturing.record import RecordedCall, RecordedGradients
+from gradwire.capturing.record import RecordedCall, RecordedGradients, lacks_grad_input
 from gradwire.core.containers import KeyPath, copy_with_tensors, find_tensors, index_of
 from gradwire.core.errors import RoutingError
 from gradwire.core.open_batches import apply_identity
 from gradwire.module_io.call_handler import Args, CallHandler, Kwargs, ModuleLabel, map_distinct
 from gradwire.module_io.execution import is_differentiable
-from gradwire.module_io.identity_nodes import alias_with_history, with_grad_hook
+from gradwire.module_io.identity_nodes import (
+    GradHook,
+    alias_as_root,
+    alias_with_history,
+    with_grad_hook,
+)
 from gradwire.torch_compat.function_modes import no_torch_function
+from gradwire.torch_compat.tensors import version
 
 
 class EagerRecorder(CallHandler):
     """Fills in a `RecordedCall`. A recomputation builds the same graph, but records no values."""
 
-    def __init__(self, label: ModuleLabel, call: RecordedCall, first_run: bool) -> None:
-        self.label, self.call, self.first_run = label, call, first_run
+    observes = True
+
+    def __init__(
+        self, label: ModuleLabel, call: RecordedCall, first_run: bool, is_frozen: Callable[[], bool]
+    ) -> None:
+        self.label, self.call, self.first_run, self.is_frozen = label, call, first_run, is_frozen
 
     def on_inputs(
         self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]
@@ -36,7 +46,9 @@ class EagerRecorder(CallHandler):
         tensors = self._with_first_repeats(tensors)
 
         def replace(key: KeyPath, tensor: Tensor) -> Tensor:
-            hook = functools.partial(_store_input, self.call.gradients, index_of(tensor, tensors))
+            hook = functools.partial(_store, self.call.gradients, False, index_of(tensor, tensors))
+            if lacks_grad_input(key, tensor, args, kwargs) and not tensor.is_inference():
+                tensor = _needing_gradient(tensor) if self.is_frozen() else tensor
             return with_grad_hook(tensor, hook, observes=True) if tensor.requires_grad else tensor
 
         return map_distinct(keys, tensors, replace)
@@ -85,10 +97,24 @@ class EagerRecorder(CallHandler):
             )
         return aliases
 
+    def on_intermediate(self, at: int, tensor: Tensor, replacement: Tensor) -> GradHook:
+        if self.first_run:
+            self.call.intermediates[at] = tensor, version(tensor)
+        return functools.partial(_store, self.call.gradients, True, at)
 
-def _store_input(gradients: RecordedGradients, at: int, grad: Tensor) -> Tensor:
-    gradients.store(False, at, grad)
+
+def _store(gradients: RecordedGradients, is_output: bool, at: int, grad: Tensor) -> Tensor:
+    gradients.store(is_output, at, grad)
     return grad
+
+
+def _needing_gradient(tensor: Tensor) -> Tensor:
+    """Return an alias at which the graph starts."""
+
+    def identity(given: Sequence[Tensor], whole: bool) -> Sequence[Tensor]:
+        return [alias_as_root(given[0])] if whole else given
+
+    return apply_identity([tensor], identity)[0]
 
 
 class _ExtraLossGuard:

@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.amp import GradScaler
 
-from gradwire.core.containers import copy_with_tensors, find_tensors, index_of
+from gradwire.core.containers import KeyPath, copy_with_tensors, find_tensors, index_of
 from gradwire.module_io.call_handler import Args, Kwargs
+from gradwire.module_io.execution import is_differentiable
 from gradwire.module_io.grad_scaler import unscaled
 from gradwire.module_io.nested_backward import outer_backward_id
 from gradwire.torch_compat.amp import scale_of
+from gradwire.torch_compat.tensors import version
 
 Values = tuple[tuple[Args, Kwargs], Any]
 """A call's arguments and its output."""
@@ -45,6 +47,8 @@ class RecordedCall:
         self.gradients = RecordedGradients(scaler)
         self.arguments: tuple[Args, Kwargs] = ((), {})
         self.output: object = None
+        self.intermediates: dict[int, tuple[Tensor, int]] = {}
+        """By position, the outputs that the model has read as well, and their versions."""
         self.has_started = False
         """Whether the call has run before. A checkpoint's recomputation records no values."""
         self.build_values: Callable[[], Values] | None = None
@@ -54,7 +58,13 @@ class RecordedCall:
         """Return the arguments and the output."""
         if self.build_values is not None:
             (self.arguments, self.output), self.build_values = self.build_values(), None
-        return self.arguments, self.output
+        if not self.intermediates:
+            return self.arguments, self.output
+        # No copy of an intermediate is on the loss's path, so show it itself while it is unchanged.
+        copies = find_tensors(self.output)[1]
+        live = {at: t for at, (t, then) in self.intermediates.items() if version(t) == then}
+        tensors = (live.get(index_of(copy, copies), copy) for copy in copies)
+        return self.arguments, copy_with_tensors(self.output, tensors)
 
 
 class Record:
@@ -107,6 +117,15 @@ class Record:
         """The gradients that arrived at `output`, in its structure."""
         return _in_structure_of(self.output, self._recorded.gradients.outputs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        arguments, output = self._recorded.values()
+        return {"_call": arguments, "_output": output, "_gradients": self._recorded.gradients}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._recorded = recorded = RecordedCall(None)
+        recorded.arguments, recorded.output = state["_call"], state["_output"]
+        recorded.gradients = state["_gradients"]
+
     def _input_grads(self) -> tuple[Args, Kwargs]:
         args, kwargs = _in_structure_of(self._recorded.values()[0], self._recorded.gradients.inputs)
         return args, kwargs
@@ -116,6 +135,13 @@ class Record:
             str(tuple(t.shape)) for t in find_tensors(self.output)[1] if not t.is_nested
         )
         return f"Record(output: {shapes}; {len(self._recorded.gradients.outputs)} with a gradient)"
+
+
+def lacks_grad_input(key: KeyPath, tensor: Tensor, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the tensor is in the first argument, and could have a gradient but needs none."""
+    if tensor.requires_grad or not is_differentiable(tensor):
+        return False
+    return bool(key[0] == (0 if args else next(iter(kwargs))))
 
 
 def _first_argument(arguments: tuple[Args, Kwargs]) -> object:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.capturing.record import RecordedCall, Values
+from gradwire.capturing.record import RecordedCall, Values, lacks_grad_input
 from gradwire.core.containers import KeyPath, from_outline, index_of, outline
 from gradwire.core.errors import GradwireError
 from gradwire.core.graph_objects import lookup, number_tensor, register, unique_number
@@ -66,8 +66,11 @@ class GraphCapture:
 class TracedRecorder(CallHandler):
     """Puts the operators for one call into the graph that Dynamo is tracing."""
 
-    def __init__(self, label: ModuleLabel, capture: GraphCapture) -> None:
+    def __init__(
+        self, label: ModuleLabel, capture: GraphCapture, is_frozen: Callable[[], bool]
+    ) -> None:
         _define_operators_now()
+        self.is_frozen = is_frozen
         self.label, self.capture, self.call_site = label, capture, unique_number()
 
     def on_inputs(
@@ -79,9 +82,11 @@ class TracedRecorder(CallHandler):
         self.token = torch.ops.gradwire.open_record(self.capture.number, values, self.call_site)
 
         def replace(key: KeyPath, tensor: Tensor) -> Tensor:
-            if not (torch.is_grad_enabled() and tensor.requires_grad):
+            frozen = lacks_grad_input(key, tensor, args, kwargs) and self.is_frozen()
+            if not (torch.is_grad_enabled() and (frozen or tensor.requires_grad)):
                 return tensor
-            return _with_recorded_grad(tensor, self.token, None, False, index_of(tensor, tensors))
+            anchor = self.capture.anchor if frozen else None
+            return _with_recorded_grad(tensor, self.token, anchor, False, index_of(tensor, tensors))
 
         return map_distinct(keys, tensors, replace)
 

@@ -62,11 +62,16 @@ class Attachment(Handle):
             self._parameter_hooks.close()
             if not any(attached.ran for attached in self._expected):
                 self._warn_of_idle_modules(2)
+            self._warn_of_no_effect(2)
 
         for parameter in nearby[:1] + nearby[1:][-1:]:
             self._parameter_hooks.callback(parameter.register_hook(on_backward).remove)
 
+    def _warn_of_no_effect(self, stacklevel: int) -> None:
+        """Warn if the modules have run, and yet the handle can do nothing."""
+
     def _warn_of_idle_modules(self, stacklevel: int) -> None:
+        self._warn_of_no_effect(stacklevel + 1)
         idle = [str(attached.label) for attached in self._expected if not attached.ran]
         self._expected = []
         if idle:

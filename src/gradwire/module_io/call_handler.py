@@ -1,12 +1,13 @@
 """What a feature does with the input and output tensors of one call."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from gradwire.core.containers import KeyPath, find_tensors_in_call, index_of, replace_tensors
 from gradwire.core.names import describe
+from gradwire.module_io.identity_nodes import GradHook, hook_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -35,6 +36,17 @@ class CallHandler:
     label: ModuleLabel
     strict = True
     """Whether to raise if an in-place op makes a gradient bypass this handler's nodes."""
+    keeps_intermediates = True
+    """Whether an output that another was computed from stays itself. See `intermediates`."""
+
+    @property
+    def observes(self) -> bool:
+        """Whether its hooks leave every gradient as it is."""
+        return not self.strict
+
+    def on_intermediate(self, at: int, tensor: Tensor, replacement: Tensor) -> GradHook | None:
+        """Return the hook to put on the output at this position, instead of replacing it."""
+        return cast(GradHook | None, hook_of(replacement.grad_fn))
 
     def on_inputs(
         self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]

@@ -38,6 +38,8 @@ class Execution:
 
 
 class _OutputHandler(CallHandler):
+    keeps_intermediates = False
+
     def __init__(self, label: ModuleLabel, replace: OnOutputs) -> None:
         self.label, self.replace = label, replace
 

@@ -11,13 +11,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.open_batches import OPEN, apply_identity
-from gradwire.module_io.call_handler import ModuleLabel
 from gradwire.torch_compat.autograd import direct_apply, in_func_transform, is_node_of, node_number
 from gradwire.torch_compat.tensors import alias_of, version
 
@@ -115,6 +115,21 @@ class _AliasWithHistory(Function):
         return tangents[0].clone()
 
 
+class _RootAlias(Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return alias_of(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Grads:
+        return None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor | None:
+        return tangents[1]
+
+
 _hooked_alias, _hooked_aliases = direct_apply(_HookedAlias), direct_apply(_HookedAliases)
 
 
@@ -169,12 +184,18 @@ def alias_with_history(memory: Tensor, history: Tensor) -> Tensor:
     return alias
 
 
+def alias_as_root(tensor: Tensor) -> Tensor:
+    """Return an alias that needs a gradient. Unlike a leaf, it may be changed in place."""
+    alias: Tensor = _RootAlias.apply(torch.empty(0, requires_grad=True), tensor)
+    return alias
+
+
 def hook_of(node: Any) -> GradHook | JointHook | None:
     """Return the hook that an autograd node calls, or `None` if it is not a `HookFunction`'s."""
     return node.hook if is_node_of(node, HookFunction) else None
 
 
-def forbid_later_writes(node: Any, alias: Tensor, label: ModuleLabel) -> None:
+def forbid_later_writes(node: Any, alias: Tensor, label: object) -> None:
     """Make `node` raise in backward if its `alias` is still alive and has changed since now.
 
     A module may keep its input, which is our alias. A later in-place op on the caller's tensor
@@ -184,7 +205,7 @@ def forbid_later_writes(node: Any, alias: Tensor, label: ModuleLabel) -> None:
         node.watched += ((weakref.ref(alias), version(alias), label),)
 
 
-def _check_unchanged(watched: Iterable[tuple[weakref.ref[Tensor], int, ModuleLabel]]) -> None:
+def _check_unchanged(watched: Iterable[tuple[weakref.ref[Tensor], int, object]]) -> None:
     for reference, version_then, label in watched:
         alias = reference()
         if alias is not None and version(alias) != version_then:

@@ -104,6 +104,7 @@ class _HookInterceptor(SharedInterceptor[_UserHooks, _UserHook]):
 class _HookHandler(CallHandler):
     """Puts one node on a call's outputs and one on its inputs, and calls the hooks from them."""
 
+    keeps_intermediates = False  # as PyTorch's hooks
     grad_output: GradTuple | None = None  # held only from the first node's backward to the second's
     input_positions: Sequence[int] = ()
 

@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,7 +22,7 @@ from gradwire.module_io.checkpoint_replay import (
     is_logging,
 )
 from gradwire.module_io.execution import EAGER, TRACED, Execution, is_differentiable
-from gradwire.module_io.identity_nodes import GradHook
+from gradwire.module_io.identity_nodes import GradHook, hook_of
 from gradwire.module_io.interceptor import SharedInterceptor
 from gradwire.rewriting.at_forward import Edge
 from gradwire.rewriting.parameter_hooks import ParameterHooks
@@ -45,6 +46,7 @@ class CallRules:
         self.rewrites = rewrites
         self.sides = [side for rewrite in rewrites for side in rewrite.chains]
         self.hooks: dict[tuple[str, KeyPath], GradHook | None] = {}
+        self.is_noted = False
         self.first_positions: dict[str, list[int]] = {}
         """For each side, where each tensor first occurred in a reentrant checkpoint's forward."""
 
@@ -63,10 +65,41 @@ class CallRules:
                     per_call = per_call or chain.per_call
         hook = None if not parts else parts[0] if len(parts) == 1 else _composed(parts)
         if not execution.traced:
+            if side != "inputs":
+                self.note_reachable(side)
             if hook is not None and per_call and not in_func_transform():
                 hook = FreedAfterBackward(hook, edge)
             self.hooks[side, key] = hook
         return hook
+
+    def note_call(self) -> None:
+        """Note that the module has run with gradients on."""
+        chains = [chain for rewrite in self.rewrites for chain in rewrite.chains.values()]
+        for chain in chains:
+            chain.was_called = True
+        self.is_noted = all(chain.is_reachable for chain in chains)
+
+    def note_reachable(self, side: str) -> None:
+        """Note that a gradient can come to this side's rules."""
+        for rewrite in self.rewrites:
+            if side in rewrite.chains:
+                rewrite.chains[side].is_reachable = True
+
+    def warn_of_opaque(
+        self, label: ModuleLabel, side: str, values: list[object], execution: Execution
+    ) -> None:
+        """Warn of each value that may hold tensors where gradwire does not look for them."""
+        for value in values:
+            if is_opaque(value):
+                if not execution.traced:
+                    self.note_reachable(side)  # one warning is enough
+                warnings.warn(
+                    f"The {side} rule on {label} found no tensor: gradwire does not look inside a "
+                    f"{type(value).__name__}. Put the rule on the module that makes the tensor, or "
+                    "use gw.tap.",
+                    GradwireWarning,
+                    stacklevel=2,
+                )
 
     def prepare_hooks(self, side: str, keys: list[KeyPath], tensors: list[Tensor]) -> None:
         """In a reentrant checkpoint's forward, make the hooks that its recomputation will use."""
@@ -115,15 +148,35 @@ class RuleInterceptor(SharedInterceptor[CallRules, ModuleRules]):
         execution: Execution = EAGER,
     ) -> Any:
         """Run one call under its rules. `run_traced` shares this code."""
-        deferred = phase is CheckpointPhase.REENTRANT_FORWARD
-        if not deferred and not torch.is_grad_enabled():
+        if phase is not CheckpointPhase.REENTRANT_FORWARD and not torch.is_grad_enabled():
             return proceed(args, kwargs)
+        output = self.run_with_gradients(rules, phase, proceed, args, kwargs, execution)
+        if not execution.traced and not rules.is_noted:
+            rules.note_call()
+        return output
+
+    def run_with_gradients(
+        self,
+        rules: CallRules,
+        phase: CheckpointPhase,
+        proceed: Proceed,
+        args: Args,
+        kwargs: Kwargs,
+        execution: Execution,
+    ) -> Any:
+        """Run a call whose backward may come."""
+        deferred = phase is CheckpointPhase.REENTRANT_FORWARD
         if "params" in rules.sides:
             hook_for = functools.partial(rules.hook_for, "params")
             hooks = ParameterHooks(self.module, self.label, hook_for, deferred)
             proceed = functools.partial(hooks.call_and_check, execution, proceed)
         handler = _RuleHandler(self.label, rules, deferred, execution)
-        return execution.call(handler, proceed, args, kwargs)
+        output = execution.call(handler, proceed, args, kwargs)
+        # An input's node is freed by now if nothing differentiable was computed from it.
+        nodes = handler.input_nodes
+        if deferred or (nodes and any(node() is not None for node in nodes)):
+            rules.note_reachable("inputs")
+        return output
 
     def run_traced(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
         with_side_effects(_mark_as_run)(self)
@@ -159,6 +212,7 @@ class _RuleHandler(CallHandler):
         self, label: ModuleLabel, rules: CallRules, deferred: bool, execution: Execution
     ) -> None:
         self.label, self.rules, self.deferred, self.execution = label, rules, deferred, execution
+        self.input_nodes: list[Callable[[], object]] = []
 
     def on_inputs(
         self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]
@@ -166,7 +220,9 @@ class _RuleHandler(CallHandler):
         if "inputs" not in self.rules.sides:
             return tensors
         if not tensors:
-            warn_of_opaque(self.label, "inputs", [*args, *kwargs.values()])
+            self.rules.warn_of_opaque(
+                self.label, "inputs", [*args, *kwargs.values()], self.execution
+            )
         return self._hook_all("inputs", keys, tensors)
 
     def on_outputs(
@@ -175,7 +231,7 @@ class _RuleHandler(CallHandler):
         if "outputs" not in self.rules.sides:
             return tensors
         if not tensors:
-            warn_of_opaque(self.label, "outputs", [output])
+            self.rules.warn_of_opaque(self.label, "outputs", [output], self.execution)
         return self._hook_all("outputs", keys, tensors)
 
     def _hook_all(self, side: str, keys: list[KeyPath], tensors: list[Tensor]) -> list[Tensor]:
@@ -196,17 +252,8 @@ class _RuleHandler(CallHandler):
         if not execution.needs_gradient(tensor):
             return tensor
         hook = self.rules.hook_for(side, key, tensor, execution)
-        return tensor if hook is None else execution.with_grad_hook(tensor, hook)
-
-
-def warn_of_opaque(label: ModuleLabel, side: str, values: list[object]) -> None:
-    """Warn of each value that may hold tensors where gradwire does not look for them."""
-    for value in values:
-        if is_opaque(value):
-            warnings.warn(
-                f"The {side} rule on {label} found no tensor: gradwire does not look inside a "
-                f"{type(value).__name__}. Put the rule on the module that makes the tensor, or use "
-                "gw.tap.",
-                GradwireWarning,
-                stacklevel=2,
-            )
+        hooked = tensor if hook is None else execution.with_grad_hook(tensor, hook)
+        if side == "inputs" and not execution.traced and not self.rules.is_noted:
+            ours = hook is not None and hook_of(hooked.grad_fn) is hook
+            self.input_nodes.append(weakref.ref(hooked.grad_fn if ours else self))
+        return hooked

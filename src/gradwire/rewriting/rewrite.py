@@ -6,6 +6,7 @@ from torch import nn
 from gradwire.core.calls import Depth
 from gradwire.core.errors import RuleError
 from gradwire.core.handles import Handle
+from gradwire.core.names import describe
 from gradwire.module_io.attachment import Attachment
 from gradwire.module_io.grad_scaler import prepare_scaler
 from gradwire.rewriting.at_forward import Rule
@@ -23,6 +24,12 @@ from gradwire.selection.where import Where
 # innermost.
 _RULES_DEPTH, _OUTPUTS_FOR_PARAMS_DEPTH = Depth.RULES + 1, Depth.RULES + 2
 _ON_PARAMETERS = ("params", SIDE)
+_WHY_NO_GRADIENT = {
+    "inputs": "no input needs one, or nothing differentiable is computed from it. To cross an op "
+    "such as argmin, use gw.straight_through.",
+    "outputs": "no output needs one. Is the model frozen, or the output an integer?",
+    **dict.fromkeys(_ON_PARAMETERS, "its parameters are frozen or unused."),
+}
 
 
 def rewrite(
@@ -88,6 +95,7 @@ class _RewriteHandle(Attachment):
         for name, module in owners.items() if SIDE in chains else ():
             check_is_layer(name, module)
         super().__init__("rewrite", model, selected)
+        self._unchecked, self._first = dict(chains), describe(*next(iter(selected.items())))
         with self._undo as undo:
             for name, module in selected.items():
                 own = {s: c for s, c in chains.items() if name in owners or s not in _ON_PARAMETERS}
@@ -101,6 +109,12 @@ class _RewriteHandle(Attachment):
                     self._expect_call(rules)
             self._warn_if_backward_comes_first(model)
             self._undo = undo.pop_all()
+
+    def _warn_of_no_effect(self, stacklevel: int) -> None:
+        for side, chain in list(self._unchecked.items()):
+            if chain.was_called and not self._unchecked.pop(side).is_reachable:
+                message = f"has no gradient for its {side} rule, on {self._first} or elsewhere"
+                self._warn(f"{message}: {_WHY_NO_GRADIENT[side]}", stacklevel + 1)
 
 
 def rewritten(module: nn.Module) -> bool:

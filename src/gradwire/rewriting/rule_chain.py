@@ -17,7 +17,7 @@ from gradwire.module_io.identity_nodes import GradHook
 from gradwire.rewriting.at_forward import AtForward, Edge, Rule
 from gradwire.rules import BuiltinRule
 from gradwire.torch_compat.amp import scale_of
-from gradwire.torch_compat.autograd import after_backward, retains_graph
+from gradwire.torch_compat.autograd import OutermostBackwardEnd, retains_graph
 from gradwire.torch_compat.dynamo import trace_time_constant
 
 _CONTRACT = "A rule takes one gradient and returns one tensor of the same shape"
@@ -36,6 +36,8 @@ class RuleChain:
             scaler is not None or not any(rule.depends_on_scale for rule in builtins)
         )
         """Whether `hook_for` does the same in every call, its float16 warning included."""
+        self.was_called = self.is_reachable = False
+        """Whether a module has run with gradients on, and whether a gradient could come here."""
 
     def hook_for(self, edge: Edge, value: Tensor, execution: Execution) -> GradHook | None:
         """Make the hook for an edge of the running forward. `None` if it has no rules."""
@@ -78,11 +80,14 @@ class FreedAfterBackward:
                 "Pass retain_graph=True to the first."
             )
         if not retains_graph():
-            after_backward(self._free)  # not at once: routing may call a hook for each region
+            # Not at once: routing may call a hook for each region. And a reentrant checkpoint's own
+            # backward never retains its graph, whatever the user's does.
+            OutermostBackwardEnd.schedule(self._free)
         return self.hook(grad)
 
     def _free(self) -> None:
-        self.hook = None
+        if not retains_graph():
+            self.hook = None
 
 
 def applies_rules(hook: object) -> bool:

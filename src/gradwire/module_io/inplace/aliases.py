@@ -11,7 +11,7 @@ two, the other has the new values and the old `grad_fn`. That can happen in thre
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -20,6 +20,7 @@ from gradwire.core.calls import Proceed
 from gradwire.core.containers import find_tensors, find_tensors_in_call, index_of, replace_tensors
 from gradwire.core.errors import GradwireError
 from gradwire.core.open_batches import apply_identity
+from gradwire.module_io import intermediates
 from gradwire.module_io.call_handler import (
     Args,
     CallHandler,
@@ -27,10 +28,10 @@ from gradwire.module_io.call_handler import (
     replace_inputs,
     restore_inputs,
 )
-from gradwire.module_io.identity_nodes import forbid_later_writes
+from gradwire.module_io.identity_nodes import GradHook, forbid_later_writes, hook_of
 from gradwire.module_io.inplace import shared_outputs
 from gradwire.module_io.inplace.copies import call_under_torch_func, overlapping_inputs_error
-from gradwire.torch_compat.autograd import in_func_transform, node_number
+from gradwire.torch_compat.autograd import in_func_transform, next_node_number, node_number
 from gradwire.torch_compat.tensors import adopt_history, base_of, version
 
 _grad_fn = operator.attrgetter("grad_fn")
@@ -44,7 +45,10 @@ def call_with_aliases(handler: CallHandler, proceed: Proceed, args: Args, kwargs
     versions = []
     for tensor in inputs:
         versions.append(version(tensor) if tensor.requires_grad else -1)
+    first_node = next_node_number()
     aliases = handler.on_inputs(args, kwargs, keys, inputs)
+    if not handler.strict and len(inputs) > 1:
+        aliases = _without_overlapping(inputs, aliases)
     # The output goes in a list, so that a callee can drop our only reference to it. A weak
     # reference then shows whether anyone else holds its memory.
     nodes = None
@@ -69,10 +73,23 @@ def call_with_aliases(handler: CallHandler, proceed: Proceed, args: Args, kwargs
     if not written and _is_new_tensor(box[0], aliases):
         output = _handle_new_tensor(handler, box)
     else:
-        output = _handle_output(handler, box, inputs, aliases, written)
+        output = _handle_output(handler, box, inputs, aliases, written, first_node)
     if nodes is not None and max(map(len, keys)) > 1:  # some input was inside a container
         restore_inputs(args, kwargs, aliases, inputs)
     return output
+
+
+def _without_overlapping(inputs: list[Tensor], aliases: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Observe inputs that share memory where they are. A write to an alias would have to raise."""
+    bases = [base_of(tensor) for tensor in inputs]
+    kept = list(aliases)
+    for at, (tensor, base) in enumerate(zip(inputs, bases, strict=True)):
+        overlaps = any(b is base and t is not tensor for t, b in zip(inputs, bases, strict=True))
+        if overlaps and aliases[at] is not tensor and base.grad_fn is not None:
+            kept[at], hook = tensor, hook_of(aliases[at].grad_fn)
+            if hook is not None and index_of(tensor, inputs) == at:
+                intermediates.observe(tensor, cast(GradHook, hook))
+    return aliases if all(map(operator.is_, kept, aliases)) else kept
 
 
 def _write_back(
@@ -125,6 +142,7 @@ def _handle_output(
     inputs: list[Tensor],
     aliases: Sequence[Tensor],
     written: list[int],
+    first_node: int,
 ) -> Any:
     """Apply the handler to the output, and make a view of each result whose memory is shared."""
     keys, olds = find_tensors(box[0])
@@ -133,6 +151,8 @@ def _handle_output(
         olds = _move_to_inputs(olds, pairs)
         box[0] = replace_tensors(box[0], iter(olds))
     news = list(handler.on_outputs(box[0], keys, olds))
+    if len(olds) > 1 and handler.keeps_intermediates:
+        _keep_intermediates(handler, olds, news, inputs, aliases, first_node)
     candidates = _maybe_shared(handler, olds, news, inputs, aliases, written)
     output = replace_tensors(box.pop(), iter(news))
     del olds
@@ -144,6 +164,37 @@ def _handle_output(
             view = shared_outputs.as_view(alias, base, handler.label, strict, origin)
             news, changed = [view if t is alias else t for t in news], True
     return replace_tensors(output, iter(news)) if changed else output
+
+
+def _keep_intermediates(
+    handler: CallHandler,
+    olds: list[Tensor],
+    news: list[Tensor],
+    inputs: list[Tensor],
+    aliases: Sequence[Tensor],
+    first_node: int,
+) -> None:
+    """Edit `news` and `olds`, so that each intermediate goes to the caller as it is."""
+    for at, readers in intermediates.find_readers(olds, first_node).items():
+        old = kept = olds[at]
+        base = base_of(old)
+        if (source := index_of(base, aliases)) >= 0 and inputs[source].grad_fn is not None:
+            # A rule must tell the output's gradient from that of the input's other uses.
+            if not handler.observes or old is not base:
+                continue
+            kept = inputs[source]
+        elif not handler.observes and node_number(old.grad_fn) < first_node:
+            continue
+        if news[at] is old or (hook := handler.on_intermediate(at, kept, news[at])) is None:
+            continue
+        if handler.observes:
+            intermediates.observe(kept, hook)
+        else:
+            intermediates.OutsideGradientHook(kept, hook, readers)
+        if not handler.observes and any(t is not base and base_of(t) is base for t in olds):
+            shared_outputs.forbid_writes(base, handler.label)
+        for position in [n for n, tensor in enumerate(olds) if tensor is old]:
+            olds[position] = news[position] = kept
 
 
 class _MaybeSharedOutput(NamedTuple):

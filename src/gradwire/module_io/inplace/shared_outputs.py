@@ -228,6 +228,18 @@ def mark_safe(node: Node, base: Tensor) -> None:
         output.safe = True
 
 
+def forbid_writes(base: Tensor, label: ModuleLabel) -> None:
+    """Raise in backward if `base` has changed: a tensor hook on a view of it would be bypassed."""
+    counter, version_then = version_probe(base), version(base)
+
+    def check(grads: Grads) -> None:
+        if version(counter) != version_then:
+            raise shared_memory_error(label)
+
+    if base.grad_fn is not None:
+        base.grad_fn.register_prehook(check)
+
+
 def has_view(base: Tensor) -> bool:
     """Whether `as_view` was called on `base` since it got its present `grad_fn`."""
     return _pre_hook_of(base) is not None

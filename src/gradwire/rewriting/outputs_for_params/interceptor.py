@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradwire.core.calls import Proceed, has_foreign_forward
@@ -12,9 +11,9 @@ from gradwire.core.names import describe
 from gradwire.core.open_batches import OPEN
 from gradwire.module_io.call_handler import Args, Kwargs
 from gradwire.module_io.checkpoint_replay import CheckpointPhase
-from gradwire.module_io.execution import EAGER, Execution
+from gradwire.module_io.execution import Execution
 from gradwire.module_io.identity_nodes import GradHook
-from gradwire.rewriting.interceptor import CallRules, RuleInterceptor, warn_of_opaque
+from gradwire.rewriting.interceptor import CallRules, RuleInterceptor
 from gradwire.rewriting.outputs_for_params import two_backwards, with_kernel
 from gradwire.rewriting.outputs_for_params.two_forwards import TwoForwards
 from gradwire.torch_compat.autograd import in_func_transform
@@ -42,21 +41,19 @@ class OutputsForParamsInterceptor(RuleInterceptor):
         self.has_class_forward = not has_foreign_forward(module)
         self.two_forwards = TwoForwards(module, self.label)
 
-    def run_eager(
+    def run_with_gradients(
         self,
         rules: CallRules,
         phase: CheckpointPhase,
         proceed: Proceed,
         args: Args,
         kwargs: Kwargs,
-        execution: Execution = EAGER,
+        execution: Execution,
     ) -> Any:
         if phase is CheckpointPhase.REENTRANT_FORWARD:
             output = proceed(args, kwargs)
             rules.prepare_hooks(SIDE, *find_tensors(output))
             return output
-        if not torch.is_grad_enabled():
-            return proceed(args, kwargs)
         if not execution.traced and in_func_transform():
             raise GradwireError(
                 f"The {SIDE} rule on {self.label} cannot run under torch.func. Use backward() or "
@@ -76,5 +73,5 @@ class OutputsForParamsInterceptor(RuleInterceptor):
         else:
             output = two_backwards.run(self.module, self.label, hook_for, proceed, args, kwargs)
         if not isinstance(output, Tensor):
-            warn_of_opaque(self.label, SIDE, [output])
+            rules.warn_of_opaque(self.label, SIDE, [output], execution)
         return output

@@ -1,8 +1,10 @@
 """For any layer, go back through its graph twice: once to its inputs, once to its parameters."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
@@ -50,9 +52,12 @@ class _LayerGraph(NamedTuple):
     inputs: list[GradientEdge]
     parameters: list[GradientEdge]
     saved: SavedTensorCache
+    label: ModuleLabel
 
 
 class _GraphHider(CallHandler):
+    keeps_intermediates = False
+
     def __init__(self, module: nn.Module, aliasing: ParameterHooks, hook_for: _HookFor) -> None:
         self.module, self.label, self.hook_for = module, aliasing.label, hook_for
         # These two lists fill as the layer runs.
@@ -91,7 +96,7 @@ class _GraphHider(CallHandler):
         parameters = list(map(get_gradient_edge, self.parameter_aliases))
         self._check_ends([e.node for e in roots], {e.node for e in self.inner_inputs + parameters})
         hooks = [self.hook_for(keys[at], tensors[at]) for at in chosen]
-        graph = _LayerGraph(roots, hooks, self.inner_inputs, parameters, self.saved)
+        graph = _LayerGraph(roots, hooks, self.inner_inputs, parameters, self.saved, self.label)
         results = _TwoBackwards.apply(graph, outputs, *self.outer_inputs, *self.parameters)
         return [t if (at := index_of(t, outputs)) < 0 else results[at] for t in tensors]
 
@@ -110,6 +115,14 @@ class _GraphHider(CallHandler):
                     "argument; for weight norm, use torch.nn.utils.parametrizations."
                 )
             pending.extend(behind for behind, _ in node.next_functions)
+
+
+def _refuse_second_derivative(label: ModuleLabel, grad: Tensor) -> Tensor:
+    raise GradwireError(
+        f"A second derivative, as of a gradient penalty, would reach the parameters of {label} "
+        "past its outputs_for_params rule. Only stock linear, convolution and norm layers can "
+        "apply the rule there. Use a params rule."
+    )
 
 
 class _TwoBackwards(Function):
@@ -135,6 +148,9 @@ class _TwoBackwards(Function):
             to_inputs = nested_grad(outputs, graph.inputs, list(arrived.values()))
             hooked = [graph.hooks[at](grad) for at, grad in arrived.items()]
             to_parameters = nested_grad(outputs, graph.parameters, hooked)
+        if torch.is_grad_enabled() and not all(map(torch.equal, hooked, arrived.values())):
+            refuse = functools.partial(_refuse_second_derivative, graph.label)
+            to_inputs = [None if g is None else with_grad_hook(g, refuse) for g in to_inputs]
         if not retains_graph():
             ctx.graph = None  # frees the layer's graph, unless a second derivative still needs it
         return None, None, *to_inputs, *to_parameters

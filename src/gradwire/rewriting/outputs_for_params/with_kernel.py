@@ -68,12 +68,27 @@ def run(
 ) -> Tensor:
     """Run the layer on detached parameters, and add a node that computes their gradients."""
     kernel, x, weight, bias = call
-    output = kernel.forward(x, *[None if p is None else p.detach() for p in (weight, bias)])
+    if not execution.traced:
+        # The engine runs later nodes first, so these views hold the parameters' gradients back
+        # until the input's is done. An optimizer may step as soon as they arrive.
+        weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
+    output = kernel.forward(x, *_detached(weight, bias))
     if not any(p is not None and p.requires_grad for p in (weight, bias)):
         return output
     hook = hook_for((), output)
     result: Tensor = _ParameterGrads.apply(output, x, weight, bias, kernel, hook, execution.traced)
     return result
+
+
+def _detached(*parameters: Tensor | None) -> list[Any]:
+    return [None if p is None else p.detach() for p in parameters]
+
+
+def _input_gradient(kernel: Kernel, grad: Tensor, x: Tensor, *parameters: Tensor | None) -> Tensor:
+    operands: list[Any] = [x.view_as(x), *parameters]
+    if kernel.traits().is_linear:
+        operands = [None if t is None else t.to(grad.dtype) for t in operands]
+    return torch.autograd.grad(kernel.forward(*operands), operands[0], grad, create_graph=True)[0]
 
 
 class _ParameterGrads(HookFunction):
@@ -103,13 +118,12 @@ class _ParameterGrads(HookFunction):
         if grad is None:
             return (None,) * 7
         kernel, (x, weight, bias) = ctx.kernel, ctx.saved_tensors
-        grads = kernel.gradients(*kernel.prepare(x, ctx.hook(grad)), tuple(weight.shape), ctx.needs)
+        hooked = ctx.hook(grad)
+        grads = kernel.gradients(*kernel.prepare(x, hooked), tuple(weight.shape), ctx.needs)
         if ctx.traced or not (torch.is_grad_enabled() and x.requires_grad):
             return grad, None, *grads, None, None, None
-        # For a second derivative, the input's gradient must depend on the real weight.
-        operands = [x.view_as(x), weight, bias]
-        if kernel.traits().is_linear:
-            operands = [None if t is None else t.to(grad.dtype) for t in operands]
-        output = kernel.forward(*operands)
-        (grad_x,) = torch.autograd.grad(output, operands[0], grad, create_graph=True)
-        return None, grad_x, *grads, None, None, None
+        # For a second derivative, the input's gradient must depend on the real weight, which must
+        # again see the hook's result. This difference is zero, and depends on the weight alone.
+        attached = _input_gradient(kernel, hooked, x, weight, bias)
+        zero = attached - _input_gradient(kernel, hooked, x, *_detached(weight, bias))
+        return grad, zero, *grads, None, None, None
