@@ -27,11 +27,13 @@ __all__ = [
     "tap",
 ]
 
-# Pickles from earlier versions name these modules.
-for _name, _classes in {
-    "record": {"Record": Record, "Gradients": RecordedGradients},
-    "chain": {"Site": Site, "AtForward": AtForward},
-    "labels": {"Label": ModuleLabel},
-}.items():
-    _module = sys.modules[f"{__name__}.{_name}"] = ModuleType(f"{__name__}.{_name}")
-    vars(_module).update(_classes)
+
+def _add_module(name: str, **classes: type) -> None:
+    module = sys.modules[f"{__name__}.{name}"] = ModuleType(f"{__name__}.{name}")
+    vars(module).update(classes)
+
+
+# Pickles from the first release name these modules.
+_add_module("record", Record=Record, Gradients=RecordedGradients)
+_add_module("chain", Site=Site, AtForward=AtForward)
+_add_module("labels", Label=ModuleLabel)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.core.arguments import brief, check_instance, check_int
 from gradwire.core.errors import RuleError
+from gradwire.core.shards import is_sharded, placement
 from gradwire.torch_compat.autograd import in_func_transform
 from gradwire.torch_compat.dynamo_tensors import keep_in_forward, snapshot
 
@@ -57,7 +59,7 @@ class _WithOperand(BuiltinRule):
                 f"{tuple(grad.shape)}. Shapes line up from the right: for one value per example, "
                 "add trailing axes, as in `m[:, None]`."
             )
-        return operand.to(grad.device)
+        return _beside(grad, operand)
 
 
 class _Scale(_WithOperand):
@@ -98,7 +100,10 @@ class _Clamp(BuiltinRule):
         if not self.has_tensors:
             return grad.clamp(low, high)
         return grad.clamp(
-            *(None if b is None else torch.as_tensor(b).to(grad) for b in (low, high))
+            *(
+                None if b is None else _beside(grad, torch.as_tensor(b).to(grad.dtype))
+                for b in (low, high)
+            )
         )
 
 
@@ -124,7 +129,7 @@ class _Noise(BuiltinRule):
             draws = torch.randn_like(grad)
         else:
             options = {"dtype": grad.dtype, "device": generator.device, "generator": generator}
-            draws = torch.randn(grad.shape, **options).to(grad.device)
+            draws = _beside(grad, torch.randn(grad.shape, **options))
         noisy: Tensor = grad + std * draws
         return noisy
 
@@ -134,6 +139,16 @@ class _NanToNum(BuiltinRule):
 
     def __call__(self, grad: Tensor) -> Tensor:
         return torch.nan_to_num(grad, *self.settings)
+
+
+def _beside(grad: Tensor, operand: Tensor) -> Tensor:
+    """Move a tensor to the gradient's device, or under tensor parallelism to its device mesh."""
+    operand = operand.to(grad.device)
+    if type(grad) is Tensor or not is_sharded(grad) or is_sharded(operand):
+        return operand
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(operand, placement(grad)[0])
 
 
 def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
@@ -150,13 +165,18 @@ def _is_plain_eager(grad: Tensor) -> bool:
     )
 
 
-def _number(rule: str, what: str, value: Any) -> Any:
+def _number(rule: str, what: str, value: Any, finite: bool = True) -> Any:
     """Check a setting, and return it as a tensor or a Python number."""
     if isinstance(value, Tensor) or torch.compiler.is_dynamo_compiling():
         return value
-    if isinstance(value, str) or not hasattr(value, "__float__") or math.isnan(value):
-        raise RuleError(f"gw.rules.{rule} needs a number or a tensor as {what}, got {value!r}.")
-    return value if isinstance(value, int) else float(value)
+    try:
+        number = math.nan if isinstance(value, (str, bytes)) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if math.isnan(number) or (finite and math.isinf(number)):
+        kind = "a finite number" if finite else "a number"
+        raise RuleError(f"gw.rules.{rule} needs {kind} or a tensor as {what}, got {brief(value)}.")
+    return value if isinstance(value, int) else number
 
 
 def scale(factor: float | Tensor) -> BuiltinRule:
@@ -176,7 +196,7 @@ def block() -> BuiltinRule:
 
 def clamp(min: float | Tensor | None = None, max: float | Tensor | None = None) -> BuiltinRule:
     """Limit each entry to `[min, max]`. Either bound may be left out."""
-    low, high = (None if b is None else _number("clamp", "a bound", b) for b in (min, max))
+    low, high = (None if b is None else _number("clamp", "a bound", b, False) for b in (min, max))
     if low is None and high is None:
         raise RuleError("gw.rules.clamp needs a bound, as in clamp(-1, 1) or clamp(min=0).")
     if isinstance(low, (int, float)) and isinstance(high, (int, float)) and low > high:
@@ -194,8 +214,12 @@ def clip_norm(
         norm_type: The order of the norm.
         dim: The axes to take the norm over. By default all, so one norm for the whole batch.
     """
-    if not _number("clip_norm", "max_norm", max_norm) > 0:
+    if not _number("clip_norm", "max_norm", max_norm, False) > 0:
         raise RuleError(f"gw.rules.clip_norm needs max_norm > 0, got {max_norm}. Or use block().")
+    _number("clip_norm", "norm_type", norm_type, False)
+    for axis in () if dim is None else dim if isinstance(dim, (tuple, list)) else (dim,):
+        if not isinstance(axis, int):
+            check_int(axis, "gw.rules.clip_norm's dim", RuleError)
     return _ClipNorm("clip_norm", max_norm, norm_type, dim)
 
 
@@ -222,6 +246,8 @@ def noise(std: float, generator: torch.Generator | None = None) -> BuiltinRule:
     """Add Gaussian noise of this standard deviation, from `generator` or the global one."""
     if _number("noise", "std", std) < 0:
         raise RuleError(f"gw.rules.noise needs std >= 0, got {std}.")
+    if generator is not None:
+        check_instance(generator, torch.Generator, "gw.rules.noise's generator", RuleError)
     return _Noise("noise", std, generator)
 
 
@@ -232,4 +258,7 @@ def nan_to_num(
 
     Infinities become the largest finite values unless you give `posinf` and `neginf`.
     """
+    for what, value in (("nan", nan), ("posinf", posinf), ("neginf", neginf)):
+        if value is not None and not isinstance(value, float):
+            _number("nan_to_num", what, value)
     return _NanToNum("nan_to_num", nan, posinf, neginf)

@@ -58,3 +58,18 @@ def test_every_side_equals_the_mean_of_each_ranks_ruled_gradient(
     assert_close(grads(model), want)
     edges = [block_edges(twin, x, side, rule) for x in xs[rank]]
     assert_close([fields(record) for record in seen.calls("block.0")], edges)
+
+
+@pytest.mark.two_ranks
+@pytest.mark.parametrize("make", [gw.rules.mask, gw.rules.scale, gw.rules.clamp])
+def test_a_tensor_setting_is_of_the_whole_layer_under_tensor_parallelism(make):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    layer, x = torch.nn.Linear(2, 4), torch.randn(3, 2)
+    setting = torch.tensor([1.0, 0.0, 0.0, 0.0])
+    want = make(setting)(torch.full((3, 4), 0.5)).sum(0)
+    parallelize_module(layer, init_device_mesh("cpu", (2,)), ColwiseParallel())
+    with gw.rewrite(layer, outputs=make(setting)):
+        (layer(x) / 2).sum().backward()
+    assert_close(layer.bias.grad.full_tensor(), want)

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from gradwire.core.arguments import brief
 from gradwire.core.containers import KeyPath
 from gradwire.core.errors import RuleError
 from gradwire.module_io.call_handler import ModuleLabel
@@ -100,5 +101,5 @@ def at_forward(factory: Callable[[Site], Rule | None]) -> AtForward:
     reuses its answer. Works as a decorator.
     """
     if not callable(factory) or isinstance(factory, BuiltinRule):
-        raise RuleError(f"gw.at_forward needs a function site -> rule, got {factory!r}.")
+        raise RuleError(f"gw.at_forward needs a function site -> rule, got {brief(factory)}.")
     return AtForward(factory)

@@ -71,7 +71,7 @@ def run(
     if not execution.traced:
         # The engine runs later nodes first, so these views hold the parameters' gradients back
         # until the input's is done. An optimizer may step as soon as they arrive.
-        weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
+        weight, bias = [None if p is None else p.view_as(p) for p in (weight, bias)]
     output = kernel.forward(x, *_detached(weight, bias))
     if not any(p is not None and p.requires_grad for p in (weight, bias)):
         return output
@@ -88,7 +88,9 @@ def _input_gradient(kernel: Kernel, grad: Tensor, x: Tensor, *parameters: Tensor
     operands: list[Any] = [x.view_as(x), *parameters]
     if kernel.traits().is_linear:
         operands = [None if t is None else t.to(grad.dtype) for t in operands]
-    return torch.autograd.grad(kernel.forward(*operands), operands[0], grad, create_graph=True)[0]
+    output = kernel.forward(*operands)
+    result: Tensor = torch.autograd.grad(output, operands[0], grad, create_graph=True)[0]
+    return result
 
 
 class _ParameterGrads(HookFunction):
