@@ -16,7 +16,7 @@ from tests.routing.reference import (
     plain_gradients,
     some_weights,
 )
-from tests.routing.zoo import ZOO, B
+from tests.routing.zoo import LENGTHS, ZOO, B
 
 PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
 TEXT = """\
@@ -25,8 +25,8 @@ TEXT = """\
 Routing has no code for any model family. These are the ones that the tests try, with {versions}.
 `python -m tests.routing.architectures_page` writes this page.
 
-Each is a small instance with as many examples as tokens, so that no shape gives the example axis
-away. Every parameter is routed. A figure is the worst error of any parameter, relative to that
+Each is a small instance, most with as many examples as tokens, so that no shape gives the example
+axis away. Every parameter is routed. A figure is the worst error of any parameter, relative to that
 parameter's own gradient, against one plain backward per region in float64. Larger figures belong
 to models that compute partly or wholly in float32. The last column says which parameters take
 weights for the first input's tokens; [the others refuse them](routing-limits.md#tokens).
@@ -43,7 +43,7 @@ def refusing_tokens(name):
     expected = plain_gradients(model, losses, weights)
     while len(refused) < len(expected):
         regions = {"tokens": gw.REST, **{key: key for key in refused}}
-        given = {"tokens": gw.per_token(weights[:, None].expand(B, B))}
+        given = {"tokens": gw.per_token(weights[:, None].expand(B, LENGTHS.get(name, B)))}
         torch.manual_seed(1)
         try:
             with (

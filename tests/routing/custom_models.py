@@ -176,6 +176,8 @@ BODIES = {
     "soft prompts": _soft_prompts,
     "weights for each example": _weights_for_each_example,
     "distributions": _distributions,
+    "selected rows": lambda m, x: m.w.index_select(0, x.argmax(-1).flatten()).view(N, N, N) + x,
+    "windows": lambda m, x: x.as_strided((N, 3, 2, N), (N * N, N, N, 1)) @ m.w,
     "less common ops": _less_common_ops,
     "loop": _loop,
     "example by example": _example_by_example,

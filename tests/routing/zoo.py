@@ -1,4 +1,4 @@
-"""Small instances of real architectures. Batch size equals sequence length in each.
+"""Small instances of real architectures. Batch size equals sequence length in most.
 
 A builder returns a model, a function from it to per-example losses, and options for `gw.route`.
 """
@@ -11,6 +11,7 @@ from tests.routing.reference import score
 
 B = 4
 ZOO = {}
+LENGTHS = {}  # of the few whose sequences are longer than B
 
 
 def _shaken(model):
@@ -119,6 +120,24 @@ text("DeBERTa-v2", "deberta-v2", "MaskedLM", relative_attention=True, pos_att_ty
 text("ModernBERT", "modernbert", "MaskedLM", cls_token_id=1, sep_token_id=2)
 text("ALBERT", "albert", "MaskedLM", embedding_size=8)
 text("BART", "bart", "Seq2SeqLM", decoder_attention_heads=4, **SEQ2SEQ)
+
+
+def _windowed(name, kind, auto, **config):
+    """Twelve tokens make several overlapping windows. The first token attends to all."""
+
+    def build():
+        model = hf(kind, auto, attention_window=4, **config)
+        ids = torch.randint(3, 40, (B, 12))
+        inputs = {"input_ids": ids, "attention_mask": _padding().repeat_interleave(3, 1)}
+        inputs["global_attention_mask"] = (torch.arange(12) == 0).long().expand(B, 12)
+        inputs |= {"decoder_input_ids": ids[:, :B].clone()} if auto == "Seq2SeqLM" else {}
+        return model, lambda m: score(m(**inputs).logits), INSIDE
+
+    ZOO[f"transformers {name}"], LENGTHS[f"transformers {name}"] = build, 12
+
+
+_windowed("Longformer", "longformer", "MaskedLM")
+_windowed("LED", "led", "Seq2SeqLM", decoder_attention_heads=4, **SEQ2SEQ)
 
 
 def _whisper():

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import gradwire as gw
 from gradwire.selection import resolve
-from tests.selection.blocks import check, custom, fused, hf, on, silenced
+from tests.selection.blocks import Custom, check, custom, fused, hf, on, silenced
 from tests.selection.support import masks, randomize, zero
 
 
@@ -151,6 +151,19 @@ def test_the_units_of_every_expert():
     )
 
 
+def depthwise():
+    return nn.Conv1d(6, 6, 1, groups=6)
+
+
+def nested_depthwise():
+    layers = {
+        "fc1": nn.Conv1d(2, 6, 1),
+        "mix": nn.Sequential(depthwise()),
+        "fc2": nn.Conv1d(6, 2, 1),
+    }
+    return on(Custom(lambda m, x: m.fc2(m.mix(m.fc1(x))), **layers), 1)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -162,6 +175,14 @@ def test_the_units_of_every_expert():
         lambda: custom(lambda m, x: m.fc1(x) + m.fc2(x), "fc1", "fc2"),
         lambda: on(nn.Sequential(nn.Conv1d(6, 6, 1), nn.Linear(6, 6)), 1),
         lambda: custom(lambda m, x: m.a(m.b(x).flip(-1)), "a", "b"),
+        lambda: custom(lambda m, x: m.fc2(m.fc1(x).flip(-1)), "fc1", "fc2"),
+        lambda: custom(lambda m, x: m.fc2(F.glu(torch.cat([m.fc1(x)] * 2, -1))), "fc1", "fc2"),
+        lambda: custom(lambda m, x: m.c(F.glu(m.b(m.a(x)).repeat(1, 2))), "a", "b", "c"),
+        lambda: on(
+            nn.Sequential(nn.Conv1d(2, 6, 1), depthwise(), nn.GLU(1), nn.Conv1d(3, 2, 1)), 1
+        ),
+        lambda: on(nn.Sequential(nn.Conv1d(2, 6, 1), depthwise()), 1),
+        nested_depthwise,
         lambda: custom(lambda m, x: m.a(h := m.b(x)) + h, "a", "b"),
         lambda: custom(lambda m, x: m.a(m.b(x)) if x.sum() > 0 else m.b(m.a(x)), "a", "b"),
     ],

@@ -1,7 +1,7 @@
 """Recognise quantized and packed parameters, without importing the libraries that make them."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # Two numbers in each byte; and an exponent alone, which has no zero.
 _PACKED_FLOATS = ("float4_e2m1fn_x2", "float8_e8m0fnu")
@@ -23,3 +23,11 @@ def is_quantized(parameter: Tensor) -> bool:
     if dtype.is_floating_point:
         return str(dtype).removeprefix("torch.") in _PACKED_FLOATS
     return not dtype.is_complex and dtype != torch.bool
+
+
+def hides_weights(module: nn.Module) -> bool:
+    """Whether a quantized layer keeps its weights outside parameters, where no region has them."""
+    # `torch/ao/nn/quantized/` packs them into script objects; GPTQ and AWQ use a buffer.
+    packed = ("_packed_params", "_all_weight_values", "_packed_weight_ih")
+    buffers = dict(module.named_buffers(recurse=False))
+    return any(hasattr(module, name) for name in packed) or "qweight" in buffers

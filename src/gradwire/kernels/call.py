@@ -1,7 +1,11 @@
 """One call of an op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor
+
+from gradwire.core.containers import map_op_tensors
 
 _FIRST = ("input", "self", "x", "a", "A", "x1", "tensor")
 
@@ -31,6 +35,13 @@ class Call:
         if keyword == "keepdim" and "keepdims" in self.kwargs:
             return self.kwargs["keepdims"]
         return self.kwargs.get(keyword, default)
+
+    def run_on(self, tensors: Sequence[Tensor]) -> Any:
+        """Run the op with these in place of its tensors, in order, and without `out=`."""
+        remaining = list(tensors)
+        kwargs = {key: value for key, value in self.kwargs.items() if key != "out"}
+        args, kwargs = map_op_tensors((self.args, kwargs), lambda _: remaining.pop(0))
+        return self.func(*args, **kwargs)
 
     def rest(self, keyword: str) -> tuple[Any, ...]:
         """Return the arguments after the first, given one by one or as a sequence."""

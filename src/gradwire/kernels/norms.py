@@ -1,4 +1,4 @@
-"""KernelCall, RMS, group, instance and batch norms."""
+"""Layer, RMS, group, instance and batch norms."""
 
 from typing import NamedTuple
 
@@ -67,7 +67,8 @@ class ChannelNorm(NamedTuple):
 
     def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if self.kind == "group":
-            return functional.group_norm(x, self.groups, weight, bias, self.eps)
+            # `F.group_norm` rejects one row with one value in each group, as a pick may be.
+            return torch.group_norm(x, self.groups, weight, bias, self.eps)
         norm = functional.batch_norm if self.kind == "batch" else functional.instance_norm
         return norm(x, self.mean, self.var, weight, bias, self.from_input, self.momentum, self.eps)
 

@@ -196,6 +196,6 @@ class EagerUseHandler(UseHandler):
 def _depends_on_shapes_alone(op: OpSpec, operands: list[Tensor]) -> bool:
     """Whether an op's rule gives the same answer whatever the values of these operands are."""
     if len(operands) == 1:
-        return True
+        return not op.reads_layout
     # An integer scalar may stand for a size or an axis, as in `x.view(n, -1)`.
     return op.by_shape and all(t.ndim or t.is_floating_point() for t in operands)

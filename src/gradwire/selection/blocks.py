@@ -10,7 +10,7 @@ from gradwire.selection.known_layouts import Layout, lookup
 from gradwire.selection.layouts import AttentionLayout, MLPLayout
 from gradwire.selection.regions import Inventory, Pieces, RegionSpec
 from gradwire.selection.traced_layouts import traced_layout
-from gradwire.selection.where import Where
+from gradwire.selection.where import Where, checked_where
 from gradwire.torch_compat.modules import own_parameters
 
 
@@ -42,7 +42,7 @@ class _Units(RegionSpec):
     layout_class = "MLPLayout"
 
     def __init__(self, where: Where, index: Index) -> None:
-        self.where, self.index = where, Chosen(index)
+        self.where, self.index = checked_where(where), Chosen(index)
 
     def known_layout(self, block: nn.Module) -> Layout | None:
         return lookup(block, MLPLayout)

@@ -9,9 +9,16 @@ from torch import Tensor, nn
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import SelectionError
 from gradwire.core.names import describe, join, named_modules
+from gradwire.core.quantized import hides_weights
 from gradwire.selection.index import Chosen, Index
-from gradwire.selection.regions import Inventory, Pieces, RegionSpec, shape_of
-from gradwire.selection.where import Where
+from gradwire.selection.regions import (
+    Inventory,
+    Pieces,
+    RegionSpec,
+    hidden_weights_error,
+    weight_shape,
+)
+from gradwire.selection.where import Where, checked_where
 from gradwire.torch_compat.modules import own_parameters
 
 FeatureSide: TypeAlias = Literal["in", "out"]
@@ -32,12 +39,12 @@ class FeatureAxis:
 
     def length(self, inventory: Inventory) -> int:
         """Return the number of features."""
-        return shape_of(inventory.by_place[self.module, self.attribute])[self.dim] * self.groups
+        return weight_shape(inventory.by_place[self.module, self.attribute])[self.dim] * self.groups
 
     def pieces(self, inventory: Inventory, flags: Tensor) -> Pieces:
         """Yield the entries of the flagged features."""
         slot = inventory.by_place[self.module, self.attribute]
-        shape = shape_of(slot)
+        shape = weight_shape(slot)
         if self.groups == 1:
             yield slot, EntryMask(shape, self.dim % len(shape), flags)
         else:
@@ -90,6 +97,8 @@ def feature_axes(name: str, module: nn.Module, side: FeatureSide) -> list[Featur
         return [axis for layer in copies for axis in feature_axes(name, layer, side)]
     real = [join(name, key) for key, _ in module.named_parameters()]
     dims = _weight_dims(module)
+    if hides_weights(module):
+        raise hidden_weights_error(name, module)
     if dims is None or not real:
         inner = [n for n, m in named_modules(module, name) if m is not module and _weight_dims(m)]
         fix = f"Name a layer inside it, such as {inner[0]!r}" if inner else "Name another layer"
@@ -149,7 +158,7 @@ class _Features(RegionSpec):
 
     def __init__(self, side: FeatureSide, where: Where, index: Index) -> None:
         self.side: FeatureSide = side
-        self.where, self.index = where, Chosen(index)
+        self.where, self.index = checked_where(where), Chosen(index)
 
     def pieces(self, inventory: Inventory) -> Pieces:
         for name, module in inventory.select(self.where).items():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import SupportsIndex, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwire.core.errors import SelectionError
 from gradwire.core.shards import gathered
@@ -13,18 +13,21 @@ from gradwire.core.shards import gathered
 Index: TypeAlias = SupportsIndex | slice | Iterable[int] | Tensor
 """An int, slice, range, list, or integer or bool array."""
 
+_LONGEST = 10**8  # a longer range would fill the memory before it could be checked
 _INDEX_HELP = "An index is an int, a slice, a range, a list, or a 1-D integer or bool array."
 
 
 def _copy(value: object, complaint: str) -> Tensor:
     if isinstance(value, Tensor):
+        if value.is_meta or value.is_nested or value.is_quantized or nn.parameter.is_lazy(value):
+            raise SelectionError(f"Cannot read the values of that tensor. {complaint}")
         dense = value.to_dense() if value.layout != torch.strided else value
         return gathered(dense.detach()).clone(memory_format=torch.contiguous_format)
     if hasattr(value, "__array_interface__") and hasattr(value, "copy"):
         value = value.copy()  # PyTorch refuses NumPy's negative strides
     try:
         return torch.tensor(value, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, LookupError, OverflowError, RuntimeError) as error:
         raise SelectionError(f"Cannot read that {type(value).__name__}. {complaint}") from error
 
 
@@ -49,8 +52,10 @@ class Chosen:
                 self._index = slice(*(p if p is None else operator.index(p) for p in parts))
                 self._index.indices(0)
             except (TypeError, ValueError) as error:
-                raise SelectionError(f"Cannot use {index}: {error}.") from None
+                raise SelectionError(f"Cannot use that slice: {error}.") from None
             return
+        if isinstance(index, range) and index[_LONGEST:]:
+            raise SelectionError("That range is longer than any layer. For all, use slice(None).")
         values = _copy(list(index) if isinstance(index, set | range) else index, _INDEX_HELP).cpu()
         real = values.is_floating_point() or values.is_complex()
         lone_bool = values.dtype == torch.bool and not values.ndim

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
+from gradwire.core.arguments import brief
 from gradwire.core.errors import SelectionError
 from gradwire.core.handles import Handle
 from gradwire.core.names import named_modules
@@ -119,11 +120,11 @@ def register_layout(kind: type[nn.Module], layout: LayoutSource) -> Handle:
         A handle whose `remove()` takes the layout out of the table again.
     """
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-        raise SelectionError(f"register_layout takes a module class first, got {kind!r}.")
-    if not (isinstance(layout, Layout) or callable(layout)):
+        raise SelectionError(f"register_layout takes a module class first, got {brief(kind)}.")
+    if not (isinstance(layout, Layout) or callable(layout)) or isinstance(layout, type):
         raise SelectionError(
             f"The layout of {kind.__name__} must be a gw.MLPLayout, a gw.AttentionLayout or a "
-            f"function that returns one, got {layout!r}."
+            f"function that returns one, got {brief(layout)}."
         )
     return _LayoutRegistration((kind, layout))
 
@@ -133,12 +134,28 @@ def lookup(block: nn.Module, sort: type[L]) -> L | None:
     rows = [entry for kind, entry in reversed(_registered) if isinstance(block, kind)]
     rows += [_FUSED[kind] for kind in class_names(block) if kind in _FUSED]
     for row in rows:
-        if isinstance(layout := row(block) if callable(row) else row, sort):
+        if isinstance(layout := _ask_for_layout(row, block) if callable(row) else row, sort):
             return layout
     for layout in _by_names(block):
         if isinstance(layout, sort) and not _misnamed(block, layout):
             return layout
     return None
+
+
+def _ask_for_layout(function: Callable[[Any], object], block: nn.Module) -> object:
+    label = f"The layout function of {type(block).__name__}"
+    try:
+        layout = function(block)
+    except SelectionError:
+        raise
+    except Exception as error:
+        raise SelectionError(
+            f"{label} raised {type(error).__name__}. It is called as function(block); another "
+            "can be given to gw.register_layout."
+        ) from error
+    if not isinstance(layout, Layout | None):
+        raise SelectionError(f"{label} must return a layout or None, got {brief(layout)}.")
+    return layout
 
 
 def _misnamed(block: nn.Module, layout: Layout) -> bool:

@@ -1,12 +1,22 @@
 """How a block lays out its hidden units or its heads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from gradwire.core.arguments import bad_argument, brief, check_flag, check_int, check_name
 from gradwire.core.errors import SelectionError
+
+
+def _check_paths(layout: "MLPLayout | AttentionLayout") -> None:
+    """Check what both kinds of layout have."""
+    owner = f"gw.{type(layout).__name__}'s"
+    for path in layout.paths():
+        check_name(path, f"Each path of {owner} into", SelectionError)
+    check_name(layout.out_of, f"{owner} out_of", SelectionError)
+    check_flag(layout.interleaved, f"{owner} interleaved", SelectionError)
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,14 @@ class MLPLayout:
     out_of: str
     fused: int = 1
     interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.into, Sequence | Set) and self.into):
+            raise bad_argument(
+                self.into, "gw.MLPLayout's into", "one or more paths", SelectionError
+            )
+        _check_paths(self)
+        check_int(self.fused, "gw.MLPLayout's fused", SelectionError, minimum=1)
 
     def paths(self) -> list[str]:
         """Return the paths of `into`."""
@@ -64,12 +82,16 @@ class AttentionLayout:
     interleaved: bool = False
 
     def __post_init__(self) -> None:
-        held = set("".join(self.into.values()))
-        if held != set("qkv") or not all(self.into.values()):
+        parts = list(self.into.values()) if isinstance(self.into, Mapping) else []
+        if not all(isinstance(part, str) and part for part in parts) or {*"".join(parts)} != {
+            *"qkv"
+        }:
             raise SelectionError(
                 "`into` must say where each of 'q', 'k' and 'v' is, as in {'qkv_proj': 'qkv'}. "
-                f"Got {self.into!r}."
+                f"Got {', '.join(map(brief, parts)) or brief(self.into)}."
             )
+        _check_paths(self)
+        check_int(self.heads, "gw.AttentionLayout's heads", SelectionError, minimum=1)
 
     def paths(self) -> list[str]:
         """Return the paths of `into`."""
@@ -77,7 +99,7 @@ class AttentionLayout:
 
     def count(self, width: int) -> int | None:
         """Return the number of heads, if it fits the number of inputs of `out_of`."""
-        return self.heads if self.heads > 0 and width % self.heads == 0 else None
+        return self.heads if width % self.heads == 0 else None
 
     def spread(self, path: str, flags: Tensor, size: int, width: int) -> Tensor | None:
         """Turn a flag for each head into one for each output of `path`, if its `width` fits."""

@@ -12,9 +12,11 @@ from typing import Any, Final, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from gradwire.core.arguments import bad_argument
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import SelectionError
 from gradwire.core.names import describe
+from gradwire.core.quantized import hides_weights, is_quantized
 from gradwire.core.slots import Slot, slots
 from gradwire.selection.index import copy_mask
 from gradwire.selection.where import ModuleIndex, NameIndex, Where, items, nearest
@@ -62,6 +64,8 @@ class Inventory(ModuleIndex):
             lone, names = [], list(self.select(item))
         inside = filter(None, map(self._parameter_names.inside, names))
         found = lone + [[self.by_name[name] for name in group] for group in inside]
+        if not found and hides_weights(self.modules[names[0]]):
+            raise hidden_weights_error(names[0], self.modules[names[0]])
         if not found:
             raise SelectionError(
                 f"{describe(names[0], self.modules[names[0]])} has no parameters, so it is not "
@@ -86,6 +90,26 @@ class Inventory(ModuleIndex):
         in_order = sorted(found, key=lambda slot: self._parameter_names.position[slot.name])
         smallest = ((slot, found[slot].smallest()) for slot in in_order)
         return {slot: chosen for slot, chosen in smallest if chosen is not None}
+
+    def check_can_be_zeroed(self, region: "Region") -> None:
+        """Refuse a region that takes in a layer whose weights are no parameters.
+
+        Such a layer cannot learn, so only those who write zeros need to ask.
+        """
+        if names := self._hiding_weights(_snapshot(region)):
+            raise hidden_weights_error(min(names), self.modules[min(names)])
+
+    def _hiding_weights(self, region: object) -> set[str]:
+        found: set[str] = set()
+        for item in items(region):
+            if isinstance(item, _Complement | _Rest):
+                taken = self._hiding_weights(item.region) if isinstance(item, _Complement) else ()
+                found |= self._hiding_weights("").difference(taken)
+            elif not isinstance(item, RegionSpec | Tensor):
+                roots = self.module_names.glob(item) if isinstance(item, str) else self.select(item)
+                names = [n for root in roots for n in (root, *self.module_names.inside(root))]
+                found.update(name for name in names if hides_weights(self.modules[name]))
+        return found
 
 
 class RegionSpec(abc.ABC):
@@ -112,6 +136,36 @@ def shape_of(slot: Slot) -> tuple[int, ...]:
             f"Parameter {slot.name!r} is lazy and has no shape yet. Run one forward first."
         )
     return tuple(parameter.shape)
+
+
+def weight_shape(slot: Slot) -> tuple[int, ...]:
+    """Return the shape of a parameter whose entries are to be chosen. Packed ones are refused."""
+    shape = shape_of(slot)
+    if is_quantized(slot.get()) and not any(
+        shape == (getattr(layer, "out_features", None), getattr(layer, "in_features", None))
+        for layer, _ in slot.places
+    ):
+        raise SelectionError(
+            f"Parameter {slot.name!r} is quantized, and its entries may be packed bytes, not "
+            "weights. Name all of it, or only the layers of an adapter, or dequantize that layer."
+        )
+    return shape
+
+
+def hidden_weights_error(name: str, module: nn.Module) -> SelectionError:
+    """Return the refusal of a layer for which `hides_weights` is true."""
+    return SelectionError(
+        f"{describe(name, module)} is quantized and keeps its weights in no parameter, so no "
+        "region can hold them. Leave that layer out, or use the model before it is quantized."
+    )
+
+
+def _checked(region: object, what: str, expected: str, *kinds: type) -> Any:
+    """Refuse now what can be a region of no model, and return a snapshot of anything else."""
+    for item in items(region := _snapshot(region)):
+        if not (isinstance(item, (str, Tensor, *kinds)) or callable(item)):
+            raise bad_argument(item, what, expected, SelectionError)
+    return region
 
 
 def _snapshot(region: object) -> Any:
@@ -141,7 +195,7 @@ REST: Final[RegionSpec] = _Rest()
 
 class _Complement(RegionSpec):
     def __init__(self, region: Region) -> None:
-        self.region = _snapshot(region)
+        self.region = _checked(region, "gw.complement's argument", "a region", RegionSpec)
 
     def pieces(self, inventory: Inventory) -> Pieces:
         taken = inventory.resolve(self.region)
@@ -159,7 +213,7 @@ def complement(region: Region) -> RegionSpec:
 
 class _Entries(RegionSpec):
     def __init__(self, where: object, mask: object) -> None:
-        self.where = _snapshot(where)
+        self.where = _checked(where, "gw.entries' where", "modules or parameters")
         self.mask = mask if callable(mask) else copy_mask(mask, "gw.entries")
 
     def pieces(self, inventory: Inventory) -> Pieces:
@@ -168,10 +222,9 @@ class _Entries(RegionSpec):
             for group in inventory.groups(item):
                 chosen.update(dict.fromkeys(self._fitting(group)))
         for slot in chosen:
-            shape, mask = shape_of(slot), self.mask
+            shape, mask = weight_shape(slot), self.mask
             if not isinstance(mask, Tensor):
-                with torch.no_grad():
-                    mask = copy_mask(mask(slot.get()), repr(slot.name))
+                mask = copy_mask(_ask_for_mask(mask, slot), repr(slot.name))
             if mask.shape != shape:
                 raise SelectionError(
                     f"A mask of shape {tuple(mask.shape)} does not fit {slot.name!r}, of shape "
@@ -188,6 +241,22 @@ class _Entries(RegionSpec):
     def __repr__(self) -> str:
         where = "<parameter>" if isinstance(self.where, Tensor) else repr(self.where)
         return f"entries({where}, ...)"
+
+
+def _ask_for_mask(function: Callable[[Tensor], object], slot: Slot) -> object:
+    if is_quantized(slot.get()):
+        raise SelectionError(
+            f"Parameter {slot.name!r} is quantized, so a mask function would not see its weights. "
+            "Give a mask, or leave that parameter out."
+        )
+    try:
+        with torch.no_grad():
+            return function(slot.get())
+    except Exception as error:
+        raise SelectionError(
+            f"The mask function raised {type(error).__name__} on {slot.name!r}. It is called as "
+            "function(parameter), on every selected parameter, biases too."
+        ) from error
 
 
 def entries(where: Where | Tensor, mask: Tensor | Callable[[Tensor], Tensor] | Any) -> RegionSpec:

@@ -16,6 +16,10 @@ _UNITWISE = frozenset(
     leakyrelu logsigmoid mish mul neg pow prelu relu relu6 rrelu selu sigmoid silu sin softplus
     softshrink softsign square sub tanh tanhshrink threshold to truediv""".split()  # noqa: SIM905
 )
+# Ops that rule out a layout found by names. Other unknown ones, such as reshapes, do not.
+_ACROSS_UNITS = frozenset(
+    "cat channelshuffle chunk concat flip glu roll split stack tensorsplit unbind".split()  # noqa: SIM905
+)
 
 
 class _LayerTracer(fx.Tracer):
@@ -42,15 +46,40 @@ def _trace(block: nn.Module) -> fx.Graph | None:
         return None
 
 
+def _op_name(node: fx.Node, modules: dict[str, nn.Module]) -> str:
+    """Return what a node calls, in lower case and without underscores."""
+    op = type(modules[str(node.target)]) if node.op == "call_module" else node.target
+    name = op if isinstance(op, str) else op.__name__
+    return name.replace("_", "").lower() if node.op.startswith("call") else ""
+
+
+def _upstream(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
+    """Return, for each node, the nodes that it is computed from."""
+    found: dict[fx.Node, set[fx.Node]] = {}
+    for node in graph.nodes:
+        inputs = node.all_input_nodes
+        found[node] = set(inputs).union(*(found[value] for value in inputs))
+    return found
+
+
 def contradicts(block: nn.Module, layout: MLPLayout) -> bool:
-    """Whether the block's forward shows that `out_of` does not read all of `into`."""
-    graph = _trace(block)
-    upstream: dict[fx.Node, set[object]] = {}
-    for node in graph.nodes if graph else ():
-        upstream[node] = {node.target}.union(*(upstream[value] for value in node.all_input_nodes))
-        if node.op == "call_module" and node.target == layout.out_of:
-            return not upstream[node].issuperset(layout.paths())
-    return False
+    """Whether the block's forward shows that `out_of` does not read the units of all of `into`."""
+    modules, graph = dict(named_modules(block)), _trace(block)
+    upstream = _upstream(graph) if graph else {}
+    layers = [
+        n for n in upstream if n.op == "call_module" and is_projection(modules[str(n.target)])
+    ]
+    if (reader := next((node for node in layers if node.target == layout.out_of), None)) is None:
+        return False
+    writers = {node for node in layers if node.target in layout.paths()} & upstream[reader]
+    between = [node for node in upstream[reader] - writers if upstream[node] & writers]
+    is_moved = any(node in layers or _op_name(node, modules) in _ACROSS_UNITS for node in between)
+    return is_moved or {node.target for node in writers} != set(layout.paths())
+
+
+def _is_depthwise(layer: nn.Module) -> bool:
+    groups = getattr(layer, "groups", 1)
+    return groups > 1 and groups == getattr(layer, "in_channels", None)
 
 
 def traced_layout(block: nn.Module) -> MLPLayout | None:
@@ -64,11 +93,7 @@ def traced_layout(block: nn.Module) -> MLPLayout | None:
         return None
 
     def unitwise(node: fx.Node) -> bool:
-        if node in called and is_norm(called[node]):
-            return True
-        op = type(called[node]) if node in called else node.target
-        name = op if isinstance(op, str) else op.__name__
-        return node.op.startswith("call") and name.replace("_", "").lower() in _UNITWISE
+        return (node in called and is_norm(called[node])) or _op_name(node, modules) in _UNITWISE
 
     # For each value that is an elementwise function of layers' outputs alone: those layers.
     sources: dict[fx.Node, frozenset[fx.Node]] = {}
@@ -86,6 +111,10 @@ def traced_layout(block: nn.Module) -> MLPLayout | None:
     if len(found) != 1:
         return None
     reader, writers = found[0]
+    # The units do not end at a depthwise convolution, and may not at a layer that another follows.
+    upstream = _upstream(graph)
+    if _is_depthwise(called[reader]) or any(reader in upstream[node] for node in layers):
+        return None
     # A linear layer after a convolution reads the last axis, not the channels.
     if len({max(p.ndim for p in called[node].parameters()) for node in (reader, *writers)}) > 1:
         return None

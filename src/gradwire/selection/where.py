@@ -3,10 +3,11 @@
 import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
-from torch import Tensor, nn
+from torch import nn
 
+from gradwire.core.arguments import brief
 from gradwire.core.errors import SelectionError, suggest
 from gradwire.core.names import named_modules, unwrap
 from gradwire.core.slots import slots
@@ -109,14 +110,25 @@ class ModuleIndex:
             found = [name for name, module in modules.items() if _ask(item, name, module)]
             problem = f"The predicate {getattr(item, '__name__', item)} is true of no module."
         else:
-            kind = "a tensor" if isinstance(item, Tensor) else repr(item)
-            raise SelectionError(
-                f"Cannot select modules by {kind}. Give a name or glob, a module class, a module, "
-                "a predicate (name, module) -> bool, or a list of these."
-            )
+            raise _not_a_where(item)
         if not found:
             raise SelectionError(problem)
         return found
+
+
+def checked_where(where: Where) -> Where:
+    """Refuse now what can select modules in no model. Lists are copied, since they may change."""
+    for item in (flat := items(where)):
+        if not (isinstance(item, str) or callable(item)):
+            raise _not_a_where(item)
+    return cast("Where", flat if isinstance(where, list | set) else where)
+
+
+def _not_a_where(item: object) -> SelectionError:
+    return SelectionError(
+        f"Cannot select modules by {brief(item)}. Give a name or glob, a module class, a module, "
+        "a predicate (name, module) -> bool, or a list of these."
+    )
 
 
 def enclosing(name: str) -> Iterator[str]:

@@ -1,22 +1,36 @@
 """Combine the tags of an op's operands into the tag of its result, along the links of its rule."""
 
+import math
 from typing import Any, Protocol
+
+import torch
+from torch import Tensor
 
 from gradwire.tracking.op_rules.spec import CONTRACTED, Link, Move, blended
 from gradwire.tracking.owner_map import (
     EXAMPLES,
     OwnerMap,
     Shape,
+    along,
     common_owner_along,
     from_grid,
+    is_readable,
     merge,
     to_grid,
 )
 from gradwire.tracking.tags import MIXED, REDUCED, UNKNOWN, ExampleTag, Fault
 
+_TWO_OWNERS = "two owners"
+"""The kind of fault of `x + x.flip(0)`. Even without a gradient, nothing says whose an entry is."""
+
 
 class PropagationContext(Protocol):
     """What `propagate` needs of the batch that is being followed."""
+
+    has_side_effects: bool
+
+    def has_other_tag(self, value: Any) -> bool:
+        """Whether an argument is a tracked parameter, or is derived from one."""
 
     def tag_of(self, value: Any) -> ExampleTag | None:
         """Return an argument's tag."""
@@ -34,60 +48,102 @@ class PropagationContext(Protocol):
 def propagate(
     links: list[Link], shape: Shape, op: str, context: PropagationContext
 ) -> ExampleTag | None:
-    """Return the tag of a result of this shape, or `None` if it holds no examples."""
+    """Return the tag of a result of this shape, or `None` if it holds no examples.
+
+    Mixing is no fault if no gradient passes through it, as in `x / x.detach().max()`: to the
+    backward, what was mixed is a constant.
+    """
     looked_up = [(t, move, context.tag_of(t)) for t, move in links]
     tagged = [(t, move, tag) for t, move, tag in looked_up if tag is not None]
     certain = [entry for entry in tagged if not entry[2].is_tentative()]
     examples: OwnerMap | None = None
     fault: Fault | None = None
-    lost: list[tuple[Fault, bool]] = []  # with `reaches_parameter`, for operands without examples
+    lost: list[tuple[Fault, bool, bool]] = []  # with `matters` and `reaches_parameter`
     tokens: list[OwnerMap] = []
     mixed_sequences: list[int] = []
     guesses: tuple[str, ...] = ()
-    reaches = has_unguessed = False
+    guessed: OwnerMap | None = None
+    known: OwnerMap | None = None
+    reaches = False
     for tensor, move, tag in certain or tagged:
         reaches = reaches or tag.reaches_parameter
-        moved, own_fault = None, tag.fault
+        moved, kind, own_fault = None, "", tag.fault
         if tag.examples is not None:
             moved, kind = _moved(tag.examples, move, tensor.shape, shape)
-            if kind and not (own_fault is not None and own_fault.reaches_parameter):
-                # A reduction to a scalar is the loss of every step: skip the cost of locating it.
-                where = op if kind == REDUCED and not len(shape) else context.locate(op)
-                own_fault = Fault(kind, where, tag.reaches_parameter and kind != REDUCED)
+        matters = False
+        if kind or own_fault is not None:
+            # A parameter's gradient is made without the excluded examples, so its op must not mix.
+            matters = bool(kind) and any(context.has_other_tag(t) for t, _ in links)
+            matters = matters or not certain or _carries_gradient(tensor, tag, context)
+        if kind:
+            # A reduction to a scalar is the loss of every step: skip the cost of locating it.
+            where = op if kind == REDUCED and not len(shape) else context.locate(op)
+            new_fault = Fault(kind, where, tag.reaches_parameter and kind != REDUCED)
+            is_earlier = own_fault is not None and own_fault.reaches_parameter
+            own_fault = own_fault if is_earlier else _worse(new_fault, own_fault)
         if moved is None or tag.examples is None:
             assert own_fault is not None
-            lost.append((own_fault, tag.reaches_parameter))
+            lost.append((own_fault, matters, tag.reaches_parameter))
             continue
+        # A running count over the examples, such as the offsets of bags, is not one example's.
+        is_count = len(links) == 1 and not (tensor.is_floating_point() or tensor.is_complex())
+        if own_fault is not None and own_fault.kind == MIXED and not (matters or is_count):
+            own_fault = None
         fault = _worse(fault, own_fault)
         merged = moved if examples is None else merge(examples, moved, shape)
         if merged is None:
-            fault = _worse(fault, Fault(MIXED, context.locate(op), reaches))
+            fault = _worse(fault, Fault(_TWO_OWNERS, context.locate(op), reaches))
         else:
             if merged.ids is not None and merged.ids is not tag.examples.ids:
                 context.check_owners(merged, op)
             examples = merged
-        has_unguessed = has_unguessed or not tag.guesses
+        guessed, known = (moved, known) if tag.guesses else (guessed, moved)
         guesses += tuple(path for path in tag.guesses if path not in guesses)
         for positions in tag.tokens if move is not None else ():
             if (moved := _moved(positions, move, tensor.shape, shape)[0]) is not None:
                 _add_positions(tokens, mixed_sequences, moved, shape)
-    for own_fault, own_reaches in lost:
+    for own_fault, matters, own_reaches in lost:
         if examples is None:
             fault = _worse(fault, own_fault)
-        elif own_fault.kind != UNKNOWN or own_reaches:  # otherwise it is as good as a constant
+        elif matters:
             # A sum over the examples that meets them again, as in `x - x.mean(0)`, mixes them.
-            kind = MIXED if own_fault.kind == REDUCED else own_fault.kind
+            kind = UNKNOWN if own_fault.kind == UNKNOWN else MIXED
             fault = _worse(fault, Fault(kind, own_fault.op, own_reaches))
+    if certain and examples is None and 0 in tuple(shape):  # as `lstsq`'s residuals may be
+        examples, fault = along(EXAMPLES, 0, 0), None
     if not certain and (fault is not None or examples is None):
         return None
-    if has_unguessed and guesses:
-        for path in guesses if fault is None or not fault.reaches_parameter else ():
+    if known is not None and guessed is not None and examples is not None:
+        is_apart = fault is None or not fault.reaches_parameter
+        for path in guesses if is_apart and _meet(known, guessed, examples, shape) else ():
             context.confirm(path)
         guesses = ()
     kept = tuple(t for t in tokens if t.sequence not in mixed_sequences)
     if len(kept) > 1:
         kept = _without_aligned(kept, context)
     return ExampleTag(examples, kept, reaches, guesses, fault)
+
+
+def _carries_gradient(tensor: Tensor, tag: ExampleTag, context: PropagationContext) -> bool:
+    """Whether a tracked parameter's gradient may pass through an operand."""
+    # A tag made with gradients off is cautious, since that may have been inside a custom Function.
+    if tag.reaches_parameter and torch.is_grad_enabled() and not tensor.requires_grad:
+        context.has_side_effects = True  # `requires_grad` is not in a call's signature
+        return False
+    return tag.reaches_parameter
+
+
+def _meet(known: OwnerMap, guessed: OwnerMap, merged: OwnerMap, shape: Shape) -> bool:
+    """Whether two operands meet example by example, and are not just put one below the other."""
+    if known.ids is None or guessed.ids is None or known.equals(guessed):
+        return True  # one of them covers the whole result
+    if merged.ids is None:  # each example's entries form one block
+        return math.prod([shape[d] for d in merged.dims]) == merged.inner * merged.size
+    if len(merged.dims) != 1:
+        return True
+    if not (is_readable(known.ids) and is_readable(guessed.ids)):
+        return False
+    return bool(((to_grid(known, shape) >= 0) & (to_grid(guessed, shape) >= 0)).any())
 
 
 def _moved(owner_map: OwnerMap, move: Move, old: Shape, new: Shape) -> tuple[OwnerMap | None, str]:
@@ -104,7 +160,7 @@ def _moved(owner_map: OwnerMap, move: Move, old: Shape, new: Shape) -> tuple[Own
         to = move[d]
         if to < CONTRACTED:
             kind, to = MIXED, blended(to)
-        dims.append(CONTRACTED if to >= 0 and new[to] != old[d] else to)
+        dims.append(CONTRACTED if to >= len(new) or (to >= 0 and new[to] != old[d]) else to)
     gone = [d for d, to in zip(owner_map.dims, dims, strict=True) if to < 0]
     if not gone:
         return owner_map.on_dims(tuple(dims)), kind
@@ -149,4 +205,7 @@ def _worse(first: Fault | None, second: Fault | None) -> Fault | None:
     """Return the earlier fault, unless only the later one affects a parameter's gradient."""
     if first is None or second is None:
         return first or second
-    return second if second.reaches_parameter and not first.reaches_parameter else first
+    if second.reaches_parameter and not first.reaches_parameter:
+        first, second = second, first
+    hides_owners = first.kind == MIXED and second.kind == _TWO_OWNERS
+    return Fault(_TWO_OWNERS, first.op, first.reaches_parameter) if hides_owners else first

@@ -12,52 +12,71 @@ from gradwire.tracking.op_rules.spec import (
     Kind,
     Link,
     OpSpec,
+    PerResult,
     Rule,
-    aligned,
     always,
     each,
     unknown,
+    with_other_operands,
 )
 from gradwire.tracking.owner_map import EXAMPLES, NOBODY, OwnerMap, from_grid, to_grid
 from gradwire.tracking.tags import TagOf
 
 
-def _batched(count: int) -> Rule:
-    """Make the rule of an op on each operand's last axes, which keeps the leading ones."""
+def _batched(first: int, **others: int) -> Rule:
+    """Make the rule of an op on each operand's last axes, whose leading axes broadcast.
+
+    The numbers count those last axes: for the first operand, then for the others by keyword.
+    """
 
     def rule(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-        tensors = op_tensors(call.args, call.kwargs)
-        lead = max(t.ndim for t in tensors) - count
-        if any(t.ndim < count for t in tensors) or call.kwargs.keys() & {"dim", "dim1", "dim2"}:
-            return [(t, None) for t in tensors]
-        # `solve` takes an operand that is one axis short for a batch of vectors, if it can be one.
-        if len(tensors) == count == 2 and tensors[1].shape == tensors[0].shape[:-1]:
-            return [
-                (tensors[0], (*range(lead), CONTRACTED, CONTRACTED)),
-                (tensors[1], (*range(lead), CONTRACTED)),
-            ]
-        return [(t, (*range(lead + count - t.ndim, lead), *[CONTRACTED] * count)) for t in tensors]
+        return _batch_links(call, _counted(call, first, others))
 
     return rule
 
 
-def _solve(call: Call, out: Any, tag_of: TagOf) -> Any:
-    links: Any = _batched(2)(call, out, tag_of)
-    right, move = links[-1]
-    if move and move[-2:] == (CONTRACTED, CONTRACTED) and call.kwargs.get("left", True):
-        links[-1] = (right, (*move[:-1], out.ndim - 1))  # each column is solved on its own
-    return links
+def _counted(call: Call, first: int, others: dict[str, int]) -> list[tuple[Tensor, int]]:
+    given = [(call.get(n + 1, key), others[key]) for n, key in enumerate(others)]
+    return [(t, count) for t, count in [(call.input, first), *given] if isinstance(t, Tensor)]
 
 
-def _with_default_axes(positions: int, rule: Rule) -> Rule:
-    """Apply a rule only to calls with at most `positions` arguments. Later ones choose axes."""
+def _batch_links(call: Call, operands: list[tuple[Tensor, int]]) -> list[Link]:
+    if not operands or any(t.ndim < count for t, count in operands):
+        return unknown(call, None, lambda _: None)
+    lead = max(t.ndim - count for t, count in operands)
+    links: list[Link] = [
+        (t, (*range(lead + count - t.ndim, lead), *[CONTRACTED] * count)) for t, count in operands
+    ]
+    return with_other_operands(call, links)
 
-    def checked(call: Call, out: Any, tag_of: TagOf) -> Any:
-        if len(call.args) > positions:
+
+def _solver(position: int, takes_vectors: bool = False, **others: int) -> Rule:
+    """Make the rule of an op that solves for each column of the operand at `position` alone."""
+
+    def rule(call: Call, out: Any, tag_of: TagOf) -> list[Link] | PerResult:
+        operands = _counted(call, 2, others)
+        if len(operands) <= len(others):
             return unknown(call, out, tag_of)
-        return rule(call, out, tag_of)
+        right = operands[position][0]
+        # An operand that is one axis short counts as a batch of vectors, if it can be one.
+        if takes_vectors and (right.ndim == 1 or right.shape == call.input.shape[:-1]):
+            return _batch_links(call, [operands[0], (right, 1)])
+        links = _batch_links(call, operands)
+        if not isinstance(move := links[position][1], tuple):
+            return links
+        by_column = call.kwargs.get("left", True)
+        last = (CONTRACTED, out.ndim - 1) if by_column else (out.ndim - 2, CONTRACTED)
+        solution = [*links[:position], (right, (*move[:-2], *last)), *links[position + 1 :]]
+        return PerResult(lambda n: links if n else solution)
 
-    return checked
+    return rule
+
+
+def _lu_unpack(call: Call, out: Any, tag_of: TagOf) -> PerResult:
+    data = call.get(0, "LU_data")
+    factors: list[Link] = [(data, tuple(range(data.ndim)))]  # its two triangles
+    permutation = _batch_links(call, [(data, 2), (call.get(1, "LU_pivots"), 1)])[1:]
+    return PerResult(lambda n: factors if n else permutation)
 
 
 def _signal(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
@@ -96,26 +115,29 @@ def _pad_sequence(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     return [link(piece, n) for n, piece in enumerate(call.get(0, "sequences"))]
 
 
-def _same_rank(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-    tensors = op_tensors(call.args, call.kwargs)
-    plain = len(tensors) == 1 and tensors[0].ndim == out.ndim
-    return [aligned(t, out.ndim) if plain else (t, None) for t in tensors]
-
-
-_MATRIX = """
-    cholesky det inverse linalg_cholesky linalg_cholesky_ex linalg_det linalg_eigh linalg_inv
-    linalg_matrix_exp linalg_pinv linalg_qr linalg_slogdet linalg_svd logdet matrix_exp
+_OF_ONE_MATRIX = """
+    cholesky cholesky_inverse det geqrf inverse linalg_cholesky linalg_cholesky_ex linalg_cond
+    linalg_det linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv linalg_inv_ex
+    linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_matrix_exp linalg_matrix_power
+    linalg_matrix_rank linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr linalg_slogdet
+    linalg_svd linalg_svdvals logdet lu matrix_exp matrix_power pinverse qr slogdet svd
 """
 
 OPS = {
-    **each(_MATRIX, OpSpec(_batched(2), Kind.MATRIX)),
-    **each("linalg_solve linalg_solve_triangular", OpSpec(_solve, Kind.MATRIX)),
-    **each("diag_embed linalg_cross", OpSpec(_with_default_axes(2, _batched(1)))),
-    **each("stft istft", OpSpec(_signal)),
-    **each("atleast_1d atleast_2d atleast_3d", OpSpec(_same_rank)),
+    **each(_OF_ONE_MATRIX, OpSpec(_batched(2), Kind.MATRIX)),
+    **each("linalg_solve linalg_solve_ex", OpSpec(_solver(1, True, B=2), Kind.MATRIX)),
+    "linalg_lstsq": OpSpec(_solver(1, True, b=2), Kind.MATRIX),
+    "linalg_solve_triangular": OpSpec(_solver(1, B=2), Kind.MATRIX),
+    "linalg_lu_solve": OpSpec(_solver(2, pivots=1, B=2), Kind.MATRIX),
+    "lu_solve": OpSpec(_solver(0, LU_data=2, LU_pivots=1), Kind.MATRIX),
+    "cholesky_solve": OpSpec(_solver(0, input2=2), Kind.MATRIX),
+    "triangular_solve": OpSpec(_solver(0, A=2), Kind.MATRIX),
+    "lu_unpack": OpSpec(_lu_unpack),
+    "linalg_householder_product": OpSpec(_batched(2, tau=1)),
+    "ormqr": OpSpec(_batched(2, input2=1, input3=2)),
     "multinomial": OpSpec(_batched(1), is_random=always),
-    "pairwise_distance": OpSpec(_batched(1)),
-    "linalg_matrix_norm": OpSpec(_with_default_axes(2, _batched(2))),
+    "pairwise_distance": OpSpec(_batched(1, x2=1)),
+    **each("stft istft", OpSpec(_signal)),
     "pad_sequence": OpSpec(_pad_sequence),
     "_sparse_mm": OpSpec(_sparse_product),
 }

@@ -41,7 +41,7 @@ def _overwritten(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
 
 _SPECIAL = """
     digamma entr erf erfc erfcx erfinv exp2 expit expm1 gammainc gammaincc gammaln i0 i0e i1 i1e
-    log1p log_ndtr logit ndtr ndtri polygamma psi round sinc xlog1py xlogy zeta
+    log1p log_ndtr logit multigammaln ndtr ndtri polygamma psi round sinc xlog1py xlogy zeta
 """
 _FUNCTIONS = """
     abs absolute acos acosh add addcdiv addcmul and angle arccos arccosh arcsin arcsinh arctan
@@ -56,7 +56,8 @@ _FUNCTIONS = """
     pos positive pow rad2deg real reciprocal relu relu6 remainder resolve_conj resolve_neg round
     rshift rsqrt rsub selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink softsign
     sqrt square sub subtract tan tanh tanhshrink threshold _threshold tril triu true_divide truediv
-    trunc where xlogy xor
+    trunc where xlogy xor frexp gcd igamma igammac isreal lcm mvlgamma native_dropout_backward
+    polygamma
 """
 _RANDOM = "alpha_dropout bernoulli feature_alpha_dropout native_dropout normal poisson rrelu"
 _DROPOUT = "dropout dropout1d dropout2d dropout3d feature_dropout"

@@ -223,7 +223,7 @@ def _gather(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
             if d != dim % x.ndim:
                 at = at.narrow(d, 0, 1) if at.stride(d) == 0 and at.shape[d] else at
                 grid = grid.narrow(d, 0, min(grid.shape[d], out.shape[d]))
-        return from_grid(owner_map.sequence, torch.take_along_dim(grid, at, dim))
+        return from_grid(owner_map.sequence, torch.take_along_dim(grid, at.long(), dim))
 
     return [(x, move), aligned(index, out.ndim)] if tag.is_tentative() else [(x, move)]
 
@@ -237,9 +237,17 @@ def _setitem(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
 
 
 def _index_write(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-    x, source = call.input, call.get(3, "source")
+    x, source = call.input, call.get(3, "value" if call.name == "index_fill" else "source")
     index = (*[_ALL] * (call.get(1, "dim") % max(x.ndim, 1)), call.get(2, "index").reshape(-1))
     return _write(x, _parse(index, x), source, call.name != "index_copy", tag_of)
+
+
+def _slice_write(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x, item = call.input, call.get(3, "index")
+    if call.name == "slice_scatter":
+        item = slice(call.get(3, "start"), call.get(4, "end"), call.get(5, "step", 1))
+    index = (*[_ALL] * (call.get(2, "dim", 0) % x.ndim), item)
+    return _write(x, _parse(index, x), call.get(1, "src"), False, tag_of)
 
 
 def _scatter(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
@@ -275,4 +283,5 @@ OPS = {
     **each("gather take_along_dim", OpSpec(_gather)),
     **each("index_add index_copy index_reduce index_fill", OpSpec(_index_write)),
     **each("scatter scatter_add scatter_reduce", OpSpec(_scatter)),
+    **each("select_scatter slice_scatter", OpSpec(_slice_write)),
 }

@@ -12,8 +12,10 @@ from gradwire.tracking.op_rules.spec import (
     Link,
     OpSpec,
     Rule,
+    always,
     blended,
     each,
+    with_other_operands,
 )
 from gradwire.tracking.owner_map import OwnerMap
 from gradwire.tracking.tags import TagOf
@@ -21,7 +23,7 @@ from gradwire.tracking.tags import TagOf
 
 def _input_only(x: Tensor, move: tuple[int, ...], call: Call) -> list[Link]:
     """Link the input. Examples in any other operand cannot be followed."""
-    return [(x, move), *((t, None) for t in op_tensors(call.args, call.kwargs) if t is not x)]
+    return with_other_operands(call, [(x, move)])
 
 
 def _keeping(x: Tensor, leading: int) -> tuple[int, ...]:
@@ -78,6 +80,11 @@ def _per_image(rank: int) -> Rule:
     return rule
 
 
+def _grid_sample(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    image = (0, 1, *[CONTRACTED] * (out.ndim - 2))
+    return [(call.input, image), (call.get(1, "grid"), (0, *range(2, out.ndim), CONTRACTED))]
+
+
 def _feature_norm(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     x = call.input
     return _input_only(x, _keeping(x, norms.parse_feature(call).kernel.row_dims(x.ndim)), call)
@@ -95,19 +102,21 @@ def _running_norm(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     return _input_only(x, (blended(0), *move[1:]) if "batch" in call.name else move, call)
 
 
+def _same_axes(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    return _input_only(call.input, tuple(range(call.input.ndim)), call)
+
+
 def _lookup(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-    x = call.get(1, "indices") if call.name == "embedding" else call.input
-    return _input_only(x, tuple(range(x.ndim)), call)
+    """Link `torch.embedding`. Its gradient may be divided by counts over the whole batch."""
+    x, by_frequency = call.get(1, "indices"), call.get(3, "scale_grad_by_freq")
+    return _input_only(x, _keeping(x, 0 if by_frequency else x.ndim), call)
 
 
 def _bag(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     tensors = [t for t in (call.input, call.get(8, "per_sample_weights")) if t is not None]
-    links: list[Link] = [(t, (0, CONTRACTED) if t.ndim == 2 else None) for t in tensors]
+    rows = blended(0) if call.get(5, "scale_grad_by_freq") else 0
+    links: list[Link] = [(t, (rows, CONTRACTED) if t.ndim == 2 else None) for t in tensors]
     return [*links, (call.get(1, "weight"), None)]
-
-
-def _prelu(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-    return _input_only(call.input, tuple(range(out.ndim)), call)
 
 
 def _pools(rank: int) -> list[str]:
@@ -127,12 +136,17 @@ OPS = {
         "F.batch_norm batch_norm F.instance_norm instance_norm",
         OpSpec(_running_norm, Kind.RUNNING_NORM, by_shape=True, kernel=norms.parse_running),
     ),
-    "F.embedding": OpSpec(_lookup, by_shape=True, kernel=embedding.parse),
-    **each("embedding one_hot", OpSpec(_lookup)),
-    **each("pixel_shuffle pixel_unshuffle F.unfold", OpSpec(_per_image(3))),
-    **each("grid_sample affine_grid channel_shuffle", OpSpec(_per_image(0))),
+    "F.embedding": OpSpec(_same_axes, by_shape=True, kernel=embedding.parse),
+    **each("linalg_vander one_hot prelu vander", OpSpec(_same_axes)),
+    **each("grid_sample grid_sampler grid_sampler_2d grid_sampler_3d", OpSpec(_grid_sample)),
+    **each("interpolate _upsample_bicubic2d_aa _upsample_bilinear2d_aa", OpSpec(_spatial(None))),
+    **{
+        f"fractional_max_pool{rank}d{tail}": OpSpec(_spatial(rank), is_random=always)
+        for rank in (2, 3)
+        for tail in ("", "_with_indices")
+    },
+    "affine_grid": OpSpec(_per_image(0)),
     "fold": OpSpec(_per_image(2)),
-    "interpolate": OpSpec(_spatial(None)),
+    "embedding": OpSpec(_lookup),
     "F.embedding_bag": OpSpec(_bag),
-    "prelu": OpSpec(_prelu),
 }

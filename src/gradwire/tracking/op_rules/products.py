@@ -14,6 +14,7 @@ from gradwire.tracking.op_rules.spec import (
     axes,
     each,
     unknown,
+    with_other_operands,
 )
 from gradwire.tracking.tags import TagOf
 
@@ -34,10 +35,30 @@ def _matmul(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     return _product(left, right, out.ndim)
 
 
+_FACTORS = {
+    "addmm": ("mat1", "mat2"),
+    "addmv": ("mat", "vec"),
+    "addr": ("vec1", "vec2"),
+    "addbmm": ("batch1", "batch2"),
+    "baddbmm": ("batch1", "batch2"),
+}
+
+
 def _add_product(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-    names = {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2"), "addmv": ("mat", "vec")}
-    left, right = call.get(1, names[call.name][0]), call.get(2, names[call.name][1])
-    return [*_product(left, right, out.ndim), aligned(call.input, out.ndim)]
+    left, right = call.get(1, _FACTORS[call.name][0]), call.get(2, _FACTORS[call.name][1])
+    factors: list[Link]
+    if call.name == "addr":
+        factors = [(left, (0,)), (right, (1,))]
+    elif call.name == "addbmm":
+        factors = [(left, (CONTRACTED, 0, CONTRACTED)), (right, (CONTRACTED, CONTRACTED, 1))]
+    else:
+        factors = _product(left, right, out.ndim)
+    return [*factors, aligned(call.input, out.ndim)]
+
+
+def _chain(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    first, *inner, last = op_tensors(call.args, call.kwargs)
+    return [*_product(first, last, out.ndim), *((t, (CONTRACTED, CONTRACTED)) for t in inner)]
 
 
 def _features(x: Tensor) -> Link:
@@ -63,7 +84,12 @@ def _bilinear(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
 def _grouped(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     """Link a product whose rows are sorted into groups, each group with a matrix of its own."""
     x, weight = op_tensors(call.args, call.kwargs)[:2]
-    return [_features(x) if weight.ndim == 3 else (x, None), (weight, None)]
+    return with_other_operands(call, [_features(x)] if weight.ndim == 3 else [])
+
+
+def _packed_linear(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    """Link a linear layer whose weight is quantized, and comes in several tensors."""
+    return with_other_operands(call, [_features(call.input)])
 
 
 def _einsum(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
@@ -89,7 +115,7 @@ def _einsum(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
 
 def _tensordot(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     left, right = call.input, call.get(1, "b")
-    dims: Any = {"outer": 0, "inner": ([-1], [-1])}.get(call.name, call.get(2, "dims", 2))
+    dims: Any = {"outer": 0, "ger": 0, "inner": ([-1], [-1])}.get(call.name, call.get(2, "dims", 2))
     if right is None or isinstance(dims, Tensor) or len(call.args) > 3:
         return unknown(call, out, tag_of)
     if isinstance(dims, int):
@@ -132,11 +158,13 @@ def _drops_attention(call: Call) -> bool:
 OPS = {
     "linear": OpSpec(_linear, by_shape=True, kernel=linear.parse_linear),
     **each("matmul mm", OpSpec(_matmul, by_shape=True, kernel=linear.parse_matmul)),
-    **each("rmatmul linalg_matmul bmm mv dot", OpSpec(_matmul, by_shape=True)),
+    **each("rmatmul linalg_matmul bmm mv dot vdot", OpSpec(_matmul, by_shape=True)),
     "addmm": OpSpec(_add_product, by_shape=True, kernel=linear.parse_addmm),
-    **each("baddbmm addmv", OpSpec(_add_product, by_shape=True)),
+    **each("addbmm addmv addr baddbmm", OpSpec(_add_product, by_shape=True)),
     **each("_grouped_mm transformers::grouped_mm_fallback", OpSpec(_grouped, by_shape=True)),
-    **each("tensordot outer inner", OpSpec(_tensordot)),
+    **each("tensordot outer ger inner", OpSpec(_tensordot)),
+    **each("bitsandbytes::gemm_4bit bitsandbytes::gemv_4bit", OpSpec(_packed_linear)),
+    "linalg_multi_dot": OpSpec(_chain, by_shape=True),
     "bilinear": OpSpec(_bilinear, by_shape=True),
     "einsum": OpSpec(_einsum, by_shape=True),
     "cdist": OpSpec(_cdist, by_shape=True),

@@ -8,15 +8,16 @@ from gradwire.core.containers import op_tensors
 from gradwire.kernels import Call
 from gradwire.tracking.op_rules.elementwise import broadcasting
 from gradwire.tracking.op_rules.spec import (
+    CONTRACTED,
     SUMMED,
     Link,
     OpSpec,
-    PerResult,
     Rule,
     axes,
     blended,
     each,
     unknown,
+    with_other_operands,
 )
 from gradwire.tracking.tags import TagOf
 
@@ -36,34 +37,68 @@ def _reduction(position: int, default: Any = None, operands: int = 1) -> Rule:
         tensors = op_tensors(call.args, call.kwargs)
         if call.name in ("max", "min") and len(tensors) == 2:
             return broadcasting(call, out, tag_of)
-        tensors = tensors[:operands]
+        tensors = tensors[:operands] if operands > 1 else [call.input]
         ndim, dims = max(t.ndim for t in tensors), call.get(position, "dim", default)
         everything = dims is None or isinstance(dims, bool) or dims == () or dims == []
         gone = list(range(ndim)) if everything else axes(dims, ndim)
         move = _without(ndim, gone, out.ndim == ndim)
-        return [(t, move[ndim - t.ndim :]) for t in tensors]
+        return with_other_operands(call, [(t, move[ndim - t.ndim :]) for t in tensors])
 
     return rule
 
 
-def _quantile(call: Call, out: Any, tag_of: TagOf) -> list[Link] | PerResult:
-    several = isinstance(call.get(1, "q"), Tensor)  # which may add an axis in front
-    return [(call.input, None)] if several else _reduction(2)(call, out, tag_of)
+def _quantile(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x, q, dim = call.input, call.get(1, "q"), call.get(2, "dim")
+    front = q.ndim if isinstance(q, Tensor) else 0  # several quantiles get an axis of their own
+    gone = list(range(x.ndim)) if dim is None else axes(dim, x.ndim)
+    move = _without(x.ndim, gone, out.ndim == x.ndim + front)
+    return with_other_operands(call, [(x, tuple(d if d < 0 else d + front for d in move))])
 
 
-def _scan(position: int, default: Any = None, keyword: str = "dim") -> Rule:
-    """Make the rule of an op like `softmax`, which keeps the axes along which it combines."""
+def _sum_to_size(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    x = call.input
+    places = enumerate(range(out.ndim - x.ndim, out.ndim))
+    return [
+        (x, tuple(to if to >= 0 and out.shape[to] == x.shape[d] else SUMMED for d, to in places))
+    ]
+
+
+def _trapezoid(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    y, operands = call.get(0, "y"), op_tensors(call.args, call.kwargs)
+    if any(t.ndim > y.ndim for t in operands):
+        return unknown(call, out, tag_of)
+    over = axes(call.kwargs.get("dim", -1), y.ndim)
+    move = _without(y.ndim, over, False) if out.ndim < y.ndim else _blending(y.ndim, over)
+    return with_other_operands(call, [(t, move) for t in operands if t.ndim == y.ndim])
+
+
+def _blending(ndim: int, over: list[int]) -> tuple[int, ...]:
+    return tuple(blended(d) if d in over else d for d in range(ndim))
+
+
+def _scan(position: int, default: Any = None, reorders: bool = False) -> Rule:
+    """Make the rule of an op like `softmax`, which keeps the axes along which it combines.
+
+    If it `reorders` entries by their values, as `sort` does, it leaves none with its old owner.
+    """
 
     def rule(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-        x, dims = call.input, call.get(position, keyword, default)
+        ndim, dims = out.ndim, call.get(position, "dim", default)
         if dims is None and "softm" in call.name:  # PyTorch's old choice of an axis
-            dims = 0 if x.ndim in (0, 1, 3) else 1
-        if out.ndim != x.ndim or len(op_tensors(call.args, call.kwargs)) > 1:
-            return unknown(call, out, tag_of)
-        over = list(range(x.ndim)) if dims is None else axes(dims, x.ndim)
-        return [(x, tuple(blended(d) if d in over else d for d in range(x.ndim)))]
+            dims = 0 if ndim in (0, 1, 3) else 1
+        if dims is None and call.name == "cross":
+            dims = list(call.input.shape).index(3)
+        over = list(range(ndim)) if dims is None else axes(dims, ndim)
+        move = _blending(ndim, over)
+        move = tuple(CONTRACTED if reorders and to < 0 else to for to in move)
+        return [(t, move if t.ndim == ndim else None) for t in op_tensors(call.args, call.kwargs)]
 
     return rule
+
+
+def _renorm(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    kept = call.get(2, "dim") % out.ndim
+    return [(call.input, _blending(out.ndim, [d for d in range(out.ndim) if d != kept]))]
 
 
 def _loss(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
@@ -95,19 +130,31 @@ _REDUCING = """
 """
 _SCANNING = """
     cummax cummin cumprod cumsum log_softmax logcumsumexp softmax softmin special_log_softmax
-    special_softmax
+    special_softmax _log_softmax _safe_softmax _softmax
 """
+
+
+def _transforms(suffix: str) -> str:
+    return " ".join(f"fft_{kind}fft{suffix}" for kind in ("", "i", "r", "ir", "h", "ih"))
+
 
 OPS = {
     **each(_REDUCING, OpSpec(_reduction(1))),
     **each("norm linalg_norm linalg_vector_norm", OpSpec(_reduction(2))),
-    **each(_SCANNING + "fft_fftshift fft_ifftshift", OpSpec(_scan(1))),
-    **each("sort argsort glu", OpSpec(_scan(1, -1))),
-    **each("topk diff fft_fft fft_ifft fft_rfft fft_irfft", OpSpec(_scan(2, -1))),
-    **each("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2", OpSpec(_scan(2, (-2, -1)))),
-    **each("fft_fftn fft_ifftn fft_rfftn fft_irfftn", OpSpec(_scan(2))),
+    **each(_SCANNING, OpSpec(_scan(1))),
+    **each("sort argsort", OpSpec(_scan(1, -1, reorders=True))),
+    **each("diff linalg_cross " + _transforms(""), OpSpec(_scan(2, -1))),
+    **each(_transforms("2"), OpSpec(_scan(2, (-2, -1)))),
+    **each("cross " + _transforms("n"), OpSpec(_scan(2))),
+    **each("trapezoid trapz cumulative_trapezoid", OpSpec(_trapezoid)),
     **each(_LOSSES + " ".join(_OVER_CLASSES), OpSpec(_loss, by_shape=True)),
     **each("quantile nanquantile", OpSpec(_quantile)),
+    "glu": OpSpec(_scan(1, -1)),
+    "msort": OpSpec(_scan(1, 0, reorders=True)),
+    "topk": OpSpec(_scan(2, -1, reorders=True)),
+    "renorm": OpSpec(_renorm),
+    "sum_to_size": OpSpec(_sum_to_size),
+    "linalg_matrix_norm": OpSpec(_reduction(2, (-2, -1))),
     "kthvalue": OpSpec(_reduction(2, -1)),
     "cosine_similarity": OpSpec(_reduction(2, 1, operands=2), by_shape=True),
     "linalg_vecdot": OpSpec(_reduction(2, -1, operands=2), by_shape=True),

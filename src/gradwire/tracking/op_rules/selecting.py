@@ -9,22 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.core.containers import op_tensors
+from gradwire.core.containers import index_of, op_tensors
 from gradwire.kernels import Call
-from gradwire.tracking.op_rules.spec import CONTRACTED, Link, OpSpec, PerResult, Rule, axes, each
+from gradwire.tracking.op_rules.rearranging import rearranged_after
+from gradwire.tracking.op_rules.spec import Link, OpSpec, PerResult, Rule, axes, each
 from gradwire.tracking.owner_map import NOBODY, OwnerMap, from_grid, on_one_device, to_grid
 from gradwire.tracking.tags import TagOf
 
 
 def _run_on_grid(call: Call, grid: Tensor) -> Any:
     """Run the op with a grid in place of its first argument."""
-    kwargs = {k: v for k, v in call.kwargs.items() if k not in ("input", "tensor", "out")}
-    for other in op_tensors(call.args[1:], kwargs):
-        grid = on_one_device(grid, other)[0]
-    if call.name == "split":  # the function and the method name the sizes differently
-        sizes = call.get(1, "split_size", kwargs.get("split_size_or_sections"))
-        return grid.split(sizes, call.get(2, "dim", 0))
-    return getattr(grid, call.name)(*call.args[1:], **kwargs)
+    operands = op_tensors(call.args, call.kwargs)
+    for other in operands:
+        grid = grid if other is call.input else on_one_device(grid, other)[0]
+    operands[index_of(call.input, operands)] = grid
+    return call.run_on(operands)
 
 
 def _along_axes(touched_by: Callable[[Call], Any], several: bool = False) -> Rule:
@@ -38,10 +37,9 @@ def _along_axes(touched_by: Callable[[Call], Any], several: bool = False) -> Rul
         def link(index: int | None) -> Link:
             def move(owner_map: OwnerMap) -> OwnerMap | None:
                 if not any(d in touched for d in owner_map.dims):
-                    drops = out.ndim < x.ndim
-                    return owner_map.on_dims(
-                        tuple(d - 1 if drops and d > touched[0] else d for d in owner_map.dims)
-                    )
+                    gone = touched if out.ndim < x.ndim else []
+                    shifted = [d - sum([1 for g in gone if g < d]) for d in owner_map.dims]
+                    return owner_map.on_dims(tuple(shifted))
                 key = (owner_map.sequence, owner_map.dims)
                 if key not in grids:
                     grids[key] = _run_on_grid(call, to_grid(owner_map, x.shape, touched))
@@ -60,11 +58,28 @@ def _dim_at(position: int, default: int | None = None, keyword: str = "dim") -> 
     return lambda call: call.get(position, keyword, default)
 
 
+def _diagonal_axes(call: Call) -> Any:
+    first = -2 if call.name == "linalg_diagonal" else 0
+    return call.get(2, "dim1", first), call.get(3, "dim2", first + 1)
+
+
+def _select_by_index(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
+    """Link `index_select` or `take`. Entries of a shared table belong to whoever looks them up."""
+    is_take = call.name == "take"
+    dim, index = None if is_take else call.get(1, "dim"), call.get(1 if is_take else 2, "index")
+    links = _along_axes(lambda call: dim)(call, out, tag_of)
+    assert isinstance(links, list)
+    tag = tag_of(call.input)
+    if tag is not None and not tag.is_tentative():
+        return links
+    return [*links, (index, tuple(range(out.ndim) if is_take else axes(dim, out.ndim)))]
+
+
 def _pad(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     x, amounts = call.input, list(call.get(1, "pad"))
     touched = [x.ndim - 1 - i // 2 for i, n in enumerate(amounts) if n != 0]
     if call.name == "pad" and call.get(2, "mode", "constant") != "constant":
-        return [(x, tuple(CONTRACTED if d in touched else d for d in range(x.ndim)))]
+        return rearranged_after(call, min([x.ndim, *touched]))
 
     def move(owner_map: OwnerMap) -> OwnerMap | None:
         if not any(d in touched for d in owner_map.dims):
@@ -132,8 +147,13 @@ _SPLITTING = "split split_with_sizes chunk tensor_split unsafe_chunk unsafe_spli
 
 OPS = {
     **each(_SPLITTING, OpSpec(_along_axes(_dim_at(2, 0), several=True))),
-    **each("narrow select index_select", OpSpec(_along_axes(_dim_at(1)))),
-    **each("masked_select take diagonal rot90", OpSpec(_along_axes(lambda call: None))),
+    **each("narrow select slice", OpSpec(_along_axes(_dim_at(1, 0)))),
+    **each("index_select take", OpSpec(_select_by_index)),
+    **each("diagonal linalg_diagonal", OpSpec(_along_axes(_diagonal_axes))),
+    **each("fft_fftshift fft_ifftshift", OpSpec(_along_axes(_dim_at(1)))),
+    "masked_select": OpSpec(_along_axes(lambda call: None)),
+    "rot90": OpSpec(_along_axes(lambda call: call.get(2, "dims", (0, 1)))),
+    "dsplit": OpSpec(_along_axes(lambda call: 2, several=True)),
     "vsplit": OpSpec(_along_axes(lambda call: 0, several=True)),
     "hsplit": OpSpec(_along_axes(lambda call: min(1, call.input.ndim - 1), several=True)),
     "unbind": OpSpec(_along_axes(_dim_at(1, 0), several=True)),

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.core.containers import op_tensors
 from gradwire.kernels import Call
 from gradwire.tracking.op_rules.spec import (
     CONTRACTED,
     Kind,
     Link,
     OpSpec,
+    PerResult,
     axes,
     each,
 )
@@ -94,27 +96,49 @@ def _identical(owner_maps: list[OwnerMap]) -> bool:
     )
 
 
+def _promoted(name: str, ndim: int) -> tuple[int, ...]:
+    """Return where the axes go when an op such as `vstack` raises a tensor's rank."""
+    is_row = ndim == 1 and name in ("atleast_2d", "atleast_3d", "vstack", "row_stack", "dstack")
+    return (1,) if is_row else tuple(range(ndim))
+
+
+def _at_least(call: Call, out: Any, tag_of: TagOf) -> PerResult:
+    operands = op_tensors(call.args, call.kwargs)
+    return PerResult(lambda n: [(operands[n], _promoted(call.name, operands[n].ndim))])
+
+
 def _cat(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     pieces = list(call.get(0, "tensors"))
     stacked = call.name == "stack"
     dim = _JOINED_AXIS.get(call.name, call.get(1, "dim", 0))
     dim = 0 if call.name == "hstack" and out.ndim == 1 else dim
     dim %= out.ndim
+    # `cat` skips an empty vector, whatever the rank of the others.
     pieces = [p for p in pieces if stacked or p.numel() or p.ndim == out.ndim]
-    if not stacked and any(p.ndim != out.ndim for p in pieces):
-        return [(p, None) for p in pieces]
-    tags = [tag_of(p) for p in pieces]
-    examples = [t.examples for t in tags if t is not None and t.examples is not None]
-    uniform = bool(examples) and _identical(examples)
-    every = len(examples) == len(pieces)
+    tags = [tag for tag in map(tag_of, pieces) if tag is not None and tag.examples is not None]
+
+    def places(piece: Tensor) -> tuple[int, ...]:
+        if stacked:
+            return tuple(d + 1 if d >= dim else d for d in range(piece.ndim))
+        return _promoted(call.name, piece.ndim)
+
+    same_rank = all(p.ndim == pieces[0].ndim for p in pieces)
+    uniform = (
+        same_rank and bool(tags) and _identical([tag.examples for tag in tags if tag.examples])
+    )
+    # A further input that is put below the examples may hold others, such as class prototypes.
+    trust = [(bool(tag.guesses), tag.is_tentative()) for tag in tags]
+    every = len(tags) == len(pieces) and all(level == trust[0] for level in trust)
+
+    def promoted_shape(piece: Tensor) -> list[int]:
+        own = places(piece)
+        return [piece.shape[own.index(d)] if d in own else 1 for d in range(out.ndim)]
 
     def link(piece: Tensor, start: int) -> Link:
-        shape = [*piece.shape[:dim], 1, *piece.shape[dim:]] if stacked else list(piece.shape)
+        shape = promoted_shape(piece)
 
         def move(owner_map: OwnerMap) -> OwnerMap | None:
-            owner_map = owner_map.on_dims(
-                tuple(d + 1 if stacked and d >= dim else d for d in owner_map.dims)
-            )
+            owner_map = owner_map.on_dims(tuple(places(piece)[d] for d in owner_map.dims))
             alike = uniform and owner_map.sequence == EXAMPLES
             if dim in owner_map.dims:
                 if alike and every and dim == owner_map.dims[0]:
@@ -133,11 +157,11 @@ def _cat(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     links, start = [], 0
     for piece in pieces:
         links.append(link(piece, start))
-        start += 1 if stacked else piece.shape[dim]
+        start += promoted_shape(piece)[dim]
     return links
 
 
-_JOINED_AXIS = {"vstack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
+_JOINED_AXIS = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
 _RESHAPING = """
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze _unsafe_view
 """
@@ -147,7 +171,8 @@ OPS = {
     **each(_RESHAPING, OpSpec(_reshape, Kind.VIEW, by_shape=True)),
     **each("transpose swapaxes swapdims t T mT H mH adjoint", OpSpec(_transpose, Kind.VIEW)),
     **each("cat concat concatenate stack hstack vstack", _CAT._replace(kind=Kind.PLACEMENT)),
-    **each("column_stack dstack", _CAT),
+    **each("column_stack dstack row_stack", _CAT),
+    **each("atleast_1d atleast_2d atleast_3d", OpSpec(_at_least)),
     "permute": OpSpec(_permute),
     **each("movedim moveaxis", OpSpec(_movedim)),
     **each("repeat tile", OpSpec(_tile)),

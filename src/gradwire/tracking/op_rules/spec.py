@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradwire.core.containers import op_tensors
+from gradwire.core.containers import index_of, op_tensors
 from gradwire.kernels import Call, KernelCall
 from gradwire.tracking.owner_map import OwnerMap
 from gradwire.tracking.tags import TagOf
@@ -56,6 +56,14 @@ def aligned(tensor: Tensor, ndim: int) -> Link:
 def unknown(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     """The rule of an op that is not in the table. It loses the examples, and never guesses."""
     return [(t, None) for t in op_tensors(call.args, call.kwargs)]
+
+
+def with_other_operands(call: Call, links: list[Link]) -> list[Link]:
+    """Add a call's unlinked tensors, as operands in which examples cannot be followed."""
+    linked = [tensor for tensor, _ in links]
+    return links + [
+        (t, None) for t in op_tensors(call.args, call.kwargs) if index_of(t, linked) < 0
+    ]
 
 
 def axes(dims: Any, ndim: int) -> list[int]:
@@ -113,7 +121,8 @@ class OpSpec(NamedTuple):
         rule: Where the operands' axes go.
         kind: What else is special about the op.
         by_shape: Promises that the rule reads no operand's values, so that its result can be
-            memoised. Calls with a single tensor operand are memoised anyway.
+            memoised. Calls with a single tensor operand are memoised without this promise.
+        reads_layout: The rule reads strides or a storage offset, so it is never memoised.
         kernel: Reads a call as a layer whose weight gradient can be computed from chosen rows.
         broadcasts: For an op that accepts a copy of a parameter for each example: a rule that
             links the operands before the op has run, with `None` for `out`.
@@ -132,6 +141,7 @@ class OpSpec(NamedTuple):
     is_random: Callable[[Call], bool] = _never
     to_python: bool = False
     body: Callable[..., Any] | None = None
+    reads_layout: bool = False
     name: str = ""
     in_place: bool = False
 

@@ -11,6 +11,7 @@ from gradwire.tracking.op_rules import (
     indexing,
     layers,
     products,
+    rearranging,
     recurrent,
     reductions,
     selecting,
@@ -25,6 +26,7 @@ _FAMILIES = (
     indexing,
     layers,
     products,
+    rearranging,
     recurrent,
     reductions,
     selecting,
@@ -88,6 +90,8 @@ def op_named(name: str) -> OpSpec:
     """Return an op's spec. One that is not in the table gets the rule that loses the examples."""
     if name in _TABLE:
         return _TABLE[name]
+    if name.endswith("_copy") and name[:-5] in _TABLE:  # a view op that copies, as `narrow_copy`
+        return _TABLE[name[:-5]]
     kind = Kind.FOREACH if name.startswith("_foreach") else Kind.OTHER
     return OpSpec(kind=kind, name=name, in_place=name.endswith("_"))
 
