@@ -1,5 +1,8 @@
 """A small model, regions of each form, and the same holds written by hand."""
 
+import gc
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -95,3 +98,20 @@ def mask_by_hand(model, named=None):
 def put_by_hand(model, expected, named=None):
     for name, mask in (named or masks()).items():
         model.get_parameter(name)[mask] = expected[name][mask]
+
+
+def python_calls(function):
+    """Count the calls of Python functions, and the items that generators yield."""
+    count = 0
+
+    def profile(frame, event, argument):
+        nonlocal count
+        count += event == "call"
+
+    gc.collect()
+    sys.setprofile(profile)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return count

@@ -1,7 +1,6 @@
 """Work and memory follow the size of the model and of the region. Nothing here is timed."""
 
 import gc
-import sys
 import weakref
 
 import pytest
@@ -9,25 +8,9 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from tests.holding.support import python_calls
 
 ROW = gw.out_features(nn.Linear, [0])
-
-
-def python_calls(function):
-    """Count the calls of Python functions, and the items that generators yield."""
-    count = 0
-
-    def profile(frame, event, argument):
-        nonlocal count
-        count += event == "call"
-
-    gc.collect()
-    sys.setprofile(profile)
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return count
 
 
 def layers(count):

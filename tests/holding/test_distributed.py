@@ -175,3 +175,26 @@ def test_a_pending_sharded_gradient_comes_back():
     assert not whole(model[0].weight.grad)[[0, 4]].any()
     second.remove()
     torch.testing.assert_close([whole(p.grad) for p in model.parameters()], before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_the_older_fsdp_is_refused(use_orig_params):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = s.mlp()
+    with gw.freeze(model[0], gw.out_features("", [0])):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+        wrapped = FullyShardedDataParallel(model, **options)
+        with pytest.raises(gw.GradwireError, match="flat buffer"):
+            s.adamw(wrapped).step()
+    with pytest.raises(gw.GradwireError, match="flat buffer"):
+        gw.freeze(wrapped, "")
+
+
+def test_a_module_that_is_added_before_sharding():
+    model = s.mlp()
+    with gw.freeze(model, gw.complement("0")):
+        before = s.values(model.append(nn.Linear(3, 3)))
+        s.train(fsdp(model), s.adamw(model))
+        assert torch.equal(whole(model[3].weight), before["3.weight"])

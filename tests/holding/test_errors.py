@@ -85,3 +85,54 @@ def test_bad_input_changes_nothing():
         hold.update("0")
     with pytest.raises(gw.GradwireError, match=r"'0.weight' is on the meta device"):
         gw.ablate(model.to("meta"), "0")
+
+
+def nf4():
+    layer = pytest.importorskip("bitsandbytes").nn.Linear4bit(64, 4, quant_type="nf4")
+    return nn.Sequential(layer).to("cpu")
+
+
+def to_int8(model):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [nf4, lambda: to_int8(nn.Sequential(nn.Linear(64, 4)))])
+def test_quantized_weights_can_be_frozen_but_not_zeroed(make):
+    model = make()
+    bias = model[0].bias.detach().clone()
+    for hold in (gw.prune, gw.ablate):
+        with pytest.raises(gw.GradwireError, match=r"'0.weight' is quantized"):
+            hold(model, "0")
+    with gw.freeze(model, "0"):
+        model[0].bias.sum().backward()
+        s.adamw(model).step()
+    assert torch.equal(model[0].bias, bias)
+
+
+@pytest.mark.slow
+def test_quantizing_under_an_ablation_writes_nothing_and_keeps_its_values():
+    model = nn.Sequential(nn.Linear(64, 4))
+    start, weight = s.values(model), model[0].weight
+    hold = gw.ablate(model, gw.out_features("0", [0]))
+    to_int8(model)
+    with pytest.raises(gw.GradwireError, match=r"was quantized.*values are safe"):
+        hold.remove()
+    model[0].weight = weight
+    hold.remove()
+    s.assert_same(model, start)
+
+
+@pytest.mark.slow
+def test_offloaded_weights_cannot_be_zeroed():
+    accelerate, model = pytest.importorskip("accelerate"), s.mlp()
+    hold = gw.ablate(model, "0")
+    accelerate.cpu_offload(model, execution_device="cpu")
+    for call in (hold.remove, lambda: gw.prune(model, "2")):
+        with pytest.raises(gw.GradwireError, match="offloaded"):
+            call()
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    hold.remove()
+    s.assert_same(model, s.values(s.mlp()))

@@ -89,6 +89,15 @@ def damaged(**changes):
         (lambda: damaged(values=torch.ones(2)), "'2.weight' is damaged"),
         (lambda: damaged(dim=0, flags=torch.ones(2).bool()), "'2.weight' is damaged"),
         (lambda: damaged(dim=7), "'2.weight' is damaged"),
+        (lambda: damaged(dim=0.0, flags=torch.ones(3).bool()), "'2.weight' is damaged"),
+        (lambda: damaged(dim=torch.ones(2)), "'2.weight' is damaged"),
+        (lambda: damaged(shape=[torch.ones(2), 5]), "'2.weight' is damaged"),
+        (lambda: damaged(values=torch.ones(3, 5, device="meta")), "'2.weight' is damaged"),
+        (lambda: damaged(values=torch.ones(3, 5).to_sparse()), "'2.weight' is damaged"),
+        (lambda: damaged(values=torch.ones(3, 5).long()), "'2.weight' is damaged"),
+        (lambda: damaged(flags=torch.ones(3, 5).bool().to("meta")), "'2.weight' is damaged"),
+        (lambda: state_of(s.mlp()) | {"kind": torch.ones(2)}, "not a saved hold"),
+        (lambda: state_of(s.mlp()) | {"version": 0}, "not a saved hold"),
     ],
 )
 def test_a_wrong_state_changes_nothing(make, message):

@@ -31,6 +31,7 @@ _BEFORE_SCRIPT = "__prepare_scriptable__"
 class Depth(IntEnum):
     """The order of interceptors around a module's `forward`, outermost first."""
 
+    HOLDS = -1
     ROUTING = 0
     CAPTURE = 1
     RULES = 2

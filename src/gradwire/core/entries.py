@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.entry_mask import EntryMask
-from gradwire.core.shards import local, placement, shard_like
+from gradwire.core.shards import is_sharded, local, placement, shard_like
 from gradwire.torch_compat.tensors import is_func_wrapped
 
 # On the CPU, `where` and `masked_fill` branch on each entry, which is some six times slower on a
@@ -68,7 +68,8 @@ def zeroed(grad: Tensor, mask: EntryMask) -> Tensor:
     if mask.dim is not None:
         return grad.index_fill(mask.dim, index, 0)
     if grad.requires_grad or is_func_wrapped(grad) or (bits := _bits(grad)) is None:
-        return grad.masked_fill(index, 0)
+        # `masked_fill` would drop the memory format, which fused optimizers take on trust.
+        return grad.clone().masked_fill_(index, 0)
     return torch.addcmul(bits, bits, index, value=-1).view(grad.dtype)
 
 
@@ -81,7 +82,7 @@ def copy(tensor: Tensor, mask: EntryMask) -> Tensor:
 
 
 def put_(tensor: Tensor, mask: EntryMask, copied: Tensor) -> None:
-    """Write back what `copy` returned, unseen by autograd. It may overwrite `copied`."""
+    """Write back what `copy` returned, unseen by autograd. Doing it twice is harmless."""
     data = local(tensor)
     if data.is_meta or not data.numel():
         return
@@ -90,7 +91,7 @@ def put_(tensor: Tensor, mask: EntryMask, copied: Tensor) -> None:
     elif mask.dim is not None:
         data.index_copy_(mask.dim, _local_index(mask, tensor), copied)
     elif (bits := _bits(data)) is not None:
-        bits.addcmul_(copied.view(bits.dtype).sub_(bits), _local_index(mask, tensor))
+        bits.addcmul_(copied.view(bits.dtype) - bits, _local_index(mask, tensor))
     else:
         torch.where(_local_index(mask, tensor), copied, data, out=data)
 
@@ -114,11 +115,19 @@ def unpack(packed: Tensor, mask: EntryMask, like: Tensor) -> Tensor:
     return tensor
 
 
+def add_packed_(tensor: Tensor, mask: EntryMask, packed: Tensor) -> None:
+    """Add what `pack` returned to the entries, in one write that raises the tensor's version."""
+    if mask.dim is None or is_sharded(tensor):
+        tensor.add_(unpack(packed, mask, like=tensor))
+    else:
+        tensor.index_add_(mask.dim, _local_index(mask, tensor), packed.to(tensor))
+
+
 def assign_(tensor: Tensor, mask: EntryMask, whole: Tensor) -> None:
     """Give the entries their values in `whole`, a plain tensor of the full shape."""
     if not tensor.is_meta and local(tensor).numel():
         part = shard_like(whole.to(tensor.dtype), tensor)
         if mask.dim is None:
-            put_(tensor, mask, part.clone())
+            put_(tensor, mask, part)
         else:
             put_(tensor, mask, part.index_select(mask.dim, _local_index(mask, tensor)))

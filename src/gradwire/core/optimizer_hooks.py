@@ -1,15 +1,15 @@
 """gradwire's one pair of global optimizer hooks, which reach any optimizer, whenever it was made.
 
 A *guard* keeps entries still: they are copied just before the optimizer moves them and put back
-just after. Nothing is stored between steps, so what the user writes there, by loading, converting
-or broadcasting, stays. An *observer* only looks, before the update and after the guards are done.
+just after, also if the step raises. Nothing is stored between steps, so what the user writes there,
+by loading, converting or broadcasting, stays. An *observer* only looks, before the update and after
+the guards are done.
 """
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,10 +19,17 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradwire.core.entry_mask import EntryMask
+from gradwire.core.entry_mask import EntryMask, union
+from gradwire.core.errors import GradwireError
 from gradwire.core.guarded_step import GuardedStep
+from gradwire.core.optimizer_methods import FUSED_BACKWARD, wrap_moving_methods
 from gradwire.torch_compat.dynamo import uncompiled
-from gradwire.torch_compat.optimizers import stepping_optimizers
+from gradwire.torch_compat.optimizers import (
+    before_post_hooks,
+    count_post_hooks,
+    on_failed_step,
+    stepping_optimizers,
+)
 from gradwire.torch_compat.patching import Undo
 from gradwire.torch_compat.registry import Registry
 
@@ -47,21 +54,20 @@ def _install_hooks() -> Undo:
 
 
 def _start_guarding() -> Undo:
-    release_hooks = _hook_users.add("guards")
-
-    def stop() -> None:
-        while _open_steps:
-            _open_steps.popitem()[1].abandon()
-        release_hooks()
-
-    return stop
+    with ExitStack() as patches:
+        patches.callback(_hook_users.add("guards"))
+        patches.callback(before_post_hooks(_after_update))
+        patches.callback(on_failed_step(_finish_failed_step))
+        patches.callback(wrap_moving_methods(_guarded_call))
+        patches.callback(_abandon_steps, lambda step: True)
+        return patches.pop_all().close
 
 
 _hook_users: Registry[str] = Registry(_install_hooks)
 _guards: Registry[Guard] = Registry(_start_guarding)
 _observers: Registry[StepObserver] = Registry(lambda: _hook_users.add("observers"))
-# A step that raised stays here until that optimizer's next step, or the next change of a hold.
-_open_steps: WeakKeyDictionary[Optimizer, GuardedStep] = WeakKeyDictionary()
+# If even putting its entries back fails, a step stays here until any other, or a hold's change.
+_open_steps: dict[Optimizer, GuardedStep] = {}
 
 
 def guard_steps(guard: Guard, owner: object | None = None) -> Undo:
@@ -85,9 +91,18 @@ def keep_still(
     """
 
     def guard(step: GuardedStep) -> None:
-        for parameter, mask in idle(step.ids):
-            if id(parameter) in step.ids:
-                step.keep(parameter, mask, state=True)
+        ids = set(step.parameters)
+        if step.method == FUSED_BACKWARD and any(True for _ in idle(ids)):
+            raise GradwireError(
+                f"hold_idle cannot work with {type(step.optimizer).__name__}, which moves each "
+                "parameter before the other gradients are known. Pass hold_idle=False."
+            )
+        masks: dict[int, list[EntryMask]] = {}
+        for parameter, mask in idle(ids) if step.method == "step" else ():
+            masks.setdefault(id(parameter), []).append(mask)
+        for key, parts in masks.items():
+            if key in ids and (joined := union(parts)):
+                step.keep(step.parameters[key], joined, state=True)
 
     return guard_steps(guard, owner)
 
@@ -104,12 +119,12 @@ def between_steps() -> Iterator[None]:
     Entries of this thread's unfinished steps are put back first, and guarded again afterwards.
     """
     running = stepping_optimizers()
-    for optimizer, step in list(_open_steps.items()):
-        if step.thread == threading.get_ident():
-            if any(optimizer is other for other in running):
-                step.restore()
-            else:
-                _open_steps.pop(optimizer).abandon()
+    _abandon_failed_steps(running)
+    # A guard may itself change a hold, before it names that hold's entries.
+    running = [o for o in running if not (o in _open_steps and _open_steps[o].in_guards)]
+    for optimizer in running:
+        if optimizer in _open_steps:
+            _open_steps[optimizer].restore()
     try:
         yield
     finally:
@@ -121,6 +136,17 @@ def between_steps() -> Iterator[None]:
                 _run_guards(step)
 
 
+def _abandon_steps(is_over: Callable[[GuardedStep], bool]) -> None:
+    for step in filter(is_over, list(_open_steps.values())):
+        step.abandon()
+        del _open_steps[step.optimizer]
+
+
+def _abandon_failed_steps(running: list[Optimizer]) -> None:
+    thread = threading.get_ident()
+    _abandon_steps(lambda step: step.thread == thread and step.optimizer not in running)
+
+
 def _step_of(optimizer: Optimizer) -> GuardedStep:
     if optimizer not in _open_steps:
         _open_steps[optimizer] = GuardedStep(optimizer)
@@ -129,13 +155,13 @@ def _step_of(optimizer: Optimizer) -> GuardedStep:
 
 def _run_guards(step: GuardedStep) -> None:
     step.restore()
+    step.in_guards = True
     try:
         with torch.no_grad():
             for guard in _guards.items():
                 guard(step)
-    except BaseException:
-        step.restore()
-        raise
+    finally:
+        step.in_guards = False
 
 
 def _is_nested(optimizer: Optimizer) -> bool:
@@ -149,8 +175,9 @@ def _before_step(
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     if _is_nested(optimizer):
         return None
-    if (interrupted := _open_steps.pop(optimizer, None)) is not None:
-        interrupted.abandon()
+    if _open_steps:
+        _abandon_failed_steps(stepping_optimizers()[1:])
+        _abandon_steps(lambda step: step.optimizer is optimizer)  # it failed in another thread
     observers = _observers.items()
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
@@ -188,12 +215,47 @@ def _before_update(optimizer: Optimizer, untold: list[StepObserver]) -> None:
         _run_guards(step)
 
 
+def _after_update(optimizer: Optimizer) -> None:
+    """Let others' post hooks see the entries still. What they write is undone after them."""
+    if count_post_hooks(optimizer) > 1 and optimizer in _open_steps:
+        _open_steps[optimizer].put_back()
+
+
+def _finish_step(optimizer: Optimizer) -> None:
+    if (step := _open_steps.get(optimizer)) is not None:
+        step.restore()
+        del _open_steps[optimizer]
+
+
+def _finish_failed_step() -> None:
+    running = stepping_optimizers()
+    if running and not _is_nested(running[0]):
+        _finish_step(running[0])
+
+
 @uncompiled
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if _is_nested(optimizer):
         return
-    if (step := _open_steps.get(optimizer)) is not None:
-        step.restore()
-        del _open_steps[optimizer]
+    _finish_step(optimizer)
     for observer in _observers.items():
         observer.after_step(optimizer)
+
+
+def _guarded_call(
+    method: str, inner: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Guard a method that moves parameters as a step does, but runs no hooks."""
+    running = stepping_optimizers()
+    _abandon_failed_steps(running)
+    if optimizer in running or not hasattr(optimizer, "param_groups"):
+        return inner(optimizer, *args, **kwargs)
+    step = GuardedStep(optimizer, method)
+    _run_guards(step)
+    try:
+        result = inner(optimizer, *args, **kwargs)
+        step.restore()
+    except BaseException:  # not `finally`: an interrupt may come while restoring
+        step.restore()
+        raise
+    return result

@@ -1,23 +1,25 @@
 """One held tensor: which entries each hold names, their saved values, and its gradient."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from gradwire.core import entries
-from gradwire.core.entry_mask import EntryMask, minus, union
+from gradwire.core.entry_mask import EntryMask, union
 from gradwire.core.errors import GradwireError
-from gradwire.core.shards import gathered, is_sharded
+from gradwire.core.quantized import is_quantized
+from gradwire.core.shards import is_sharded
 from gradwire.core.slots import parameter_at
 from gradwire.holding.copy_detection import CopyDetector
 from gradwire.holding.pending_gradients import PendingGradient
 from gradwire.holding.saved_values import SavedValues
 from gradwire.torch_compat.dynamo import uncompiled
+from gradwire.torch_compat.fsdp import is_flattened
 from gradwire.torch_compat.tensors import is_view, reconnect_hooks
 
 Kind: TypeAlias = Literal["freeze", "prune", "ablate"]
@@ -34,6 +36,33 @@ class Claim:
         default_factory=weakref.WeakKeyDictionary
     )
     """The parameters that have this claim, as an ordered set."""
+    has_stepped: bool = False
+    """Whether an optimizer has stepped any of them under the hold."""
+
+
+class HeldMasks(NamedTuple):
+    """The unions of one parameter's claims. Each is `None` if it has no entries."""
+
+    frozen: EntryMask | None
+    pruned: EntryMask | None
+    ablated: EntryMask | None
+    zeros: EntryMask | None
+    held: EntryMask | None
+    hooked: EntryMask | None
+    """What the gradient hook zeroes: `held`, less the holds inside `dense_gradients()`."""
+
+
+def combine(claims: Mapping[Claim, EntryMask]) -> HeldMasks:
+    """Join the claims on one parameter."""
+    frozen, pruned, ablated = (
+        union(mask for claim, mask in claims.items() if claim.kind == kind)
+        for kind in ("freeze", "prune", "ablate")
+    )
+    zeros = union([pruned, ablated])
+    held = hooked = union([frozen, zeros])
+    if any(claim.read_dense for claim in claims):
+        hooked = union(mask for claim, mask in claims.items() if not claim.read_dense)
+    return HeldMasks(frozen, pruned, ablated, zeros, held, hooked)
 
 
 class HeldParameter:
@@ -53,46 +82,63 @@ class HeldParameter:
         self.copy_detector = CopyDetector()
         self.pending_gradient: PendingGradient[Claim] = PendingGradient()
         self._hook: RemovableHandle | None = None
-        self.combine_claims()
+        self.masks = combine(self.claims)
 
-    def combine_claims(self) -> None:
-        """Recompute the unions of the claims. Each is `None` if it has no entries."""
-        self.frozen = self._of("freeze")
-        self.pruned = self._of("prune")
-        self.ablated = self._of("ablate")
-        self.zeros = union([self.pruned, self.ablated])
-        self.held = self.hook_mask = union([self.frozen, self.zeros])
-        if any(claim.read_dense for claim in self.claims):
-            self.hook_mask = union(c for claim, c in self.claims.items() if not claim.read_dense)
+    @property
+    def held(self) -> EntryMask | None:
+        """The entries that any hold names."""
+        return self.masks.held
 
-    def _of(self, kind: Kind) -> EntryMask | None:
-        return union(mask for claim, mask in self.claims.items() if claim.kind == kind)
+    @property
+    def zeros(self) -> EntryMask | None:
+        """The entries that are pruned or ablated."""
+        return self.masks.zeros
 
     @property
     def fits(self) -> bool:
-        """Whether the tensor still has the shape that the claims were made for."""
-        return self.tensor.shape == self.shape
+        """Whether the tensor has the shape that the claims were made for, and can take zeros."""
+        same_shape = self.tensor.shape == self.shape
+        return same_shape and not (self.zeros and is_quantized(self.tensor))
 
-    def check_shape(self) -> None:
-        """Raise if the parameter was resized."""
-        if not self.fits:
-            kept = " Its ablated values are safe until it has its old shape again."
+    def follow_resize(self) -> None:
+        """Keep a wholly frozen parameter so, whatever its shape is now."""
+        if self.tensor.shape != self.shape and all(
+            claim.kind == "freeze" and mask.whole for claim, mask in self.claims.items()
+        ):
+            shape = tuple(self.tensor.shape)
+            claims = dict.fromkeys(self.claims, EntryMask(shape))
+            self.claims, self.masks, self.shape = claims, combine(claims), shape
+
+    def check_fit(self) -> None:
+        """Raise if the parameter was resized or quantized, so that the holds cannot be kept."""
+        self.follow_resize()
+        if self.fits:
+            return
+        kept = " Its ablated values are safe until it is as it was." if self.saved else ""
+        if is_flattened(self.tensor):
+            raise flattened_error(self.name)
+        if is_quantized(self.tensor):
             raise GradwireError(
-                f"Held parameter {self.name!r} changed shape from {self.shape} to "
-                f"{tuple(self.tensor.shape)}. Remove the hold before resizing, then hold again."
-                + (kept if self.saved else "")
+                f"Held parameter {self.name!r} was quantized, so a stored zero is no zero weight. "
+                f"Remove the hold before quantizing.{kept}"
             )
+        raise GradwireError(
+            f"Held parameter {self.name!r} changed shape from {self.shape} to "
+            f"{tuple(self.tensor.shape)}. Remove the hold before resizing, then hold again.{kept}"
+        )
 
     def successors(self) -> list[Tensor]:
-        """List the parameters that a reparametrization, such as weight norm, made from this."""
-        found: list[Tensor] = [
+        """List the parameters from which a reparametrization, such as weight norm, computes this.
+
+        The tensor itself may be one of them.
+        """
+        return [
             parameter
             for module, attribute in self.places
             if parameter_at(module, attribute) is None
             for name, parameter in module.named_parameters()
             if name.startswith((f"{attribute}_", f"parametrizations.{attribute}."))
         ]
-        return [] if any(parameter is self.tensor for parameter in found) else found
 
     def reparametrized_error(self) -> GradwireError:
         """Return the error for a tensor that has `successors`."""
@@ -101,53 +147,17 @@ class HeldParameter:
             "other parameters. Undo that, remove the hold, reparametrize, then hold those."
         )
 
-    def set_claim(
-        self, claim: Claim, mask: EntryMask | None, given: Iterable[SavedValues] = ()
-    ) -> None:
-        """Change one hold's entries, and zero or restore the tensor's values to match.
-
-        `given` comes from a saved ablation, and replaces the values that it would give back.
-        """
-        if mask is None:
-            self.claims.pop(claim, None)
-            claim.parameters.pop(self, None)
-        else:
-            self.claims[claim], claim.parameters[self] = mask, None
-        self.combine_claims()
-        if not self.fits:
-            return
-        if claim.kind == "ablate":
-            self._update_saved(list(given))
-        if claim.kind != "freeze":
-            self.zero()
-            # A pending backward that needs the old values must fail, not use the new ones.
-            torch.autograd.graph.increment_version(self.tensor)
-
-    def _update_saved(self, given: list[SavedValues]) -> None:
-        """Save the values of newly ablated entries, and put back those of released ones."""
-        before = self.saved.mask if self.saved else None
-        # Gather only if entries are added, so that a release never waits for other ranks.
-        whole = gathered(self.tensor.detach()) if minus(self.ablated, before) else None
-        if self.saved:
-            whole = self.saved.to_full(whole)
-        if whole is not None and (leaving := minus(before, self.ablated)):
-            entries.assign_(self.tensor, leaving, whole)
-        for saved in given:
-            whole = saved.to_full(whole)
-        self.saved = (
-            SavedValues.take(whole, self.ablated) if self.ablated and whole is not None else None
-        )
-
     def inherit(self, other: "HeldParameter") -> None:
         """Take on the claims and saved values of a parameter that this one replaces."""
+        claims = dict(self.claims)
         for claim, mask in other.claims.items():
             claim.parameters[self] = None
-            if self.claims.setdefault(claim, mask) is not mask:
-                self.claims[claim] = self.claims[claim] | mask
-        self.combine_claims()
-        if self.saved and other.saved and self.ablated:
-            self.saved = SavedValues.take(self.saved.to_full(other.saved.to_full()), self.ablated)
-        self.saved = self.saved or other.saved
+            if claims.setdefault(claim, mask) is not mask:
+                claims[claim] = claims[claim] | mask
+        masks, saved = combine(claims), self.saved or other.saved
+        if self.saved and other.saved and masks.ablated:
+            saved = SavedValues.take(self.saved.to_full(other.saved.to_full()), masks.ablated)
+        self.claims, self.masks, self.saved = claims, masks, saved
 
     def zero(self) -> None:
         """Zero the pruned and ablated entries."""
@@ -172,8 +182,9 @@ class HeldParameter:
             entries.zero_(grad, self.held)
         else:  # not in place: autograd can give two parameters the same storage as `.grad`
             with torch.inference_mode(False), torch.enable_grad():  # it may be differentiated
-                self.tensor.grad = entries.zeroed(grad, self.held)
-        self.pending_gradient.accept_change(self.tensor.grad)
+                masked = entries.zeroed(grad, self.held)
+            self.pending_gradient.accept_change(masked)
+            self.tensor.grad = masked
 
     def register_hook(self) -> None:
         """Mask each gradient as it arrives, even if the tensor does not yet require any."""
@@ -201,14 +212,22 @@ class HeldParameter:
             self._hook.remove()
 
 
+def flattened_error(name: str) -> GradwireError:
+    """Return the error for a parameter under the older FSDP."""
+    return GradwireError(
+        f"FullyShardedDataParallel keeps {name!r} in a flat buffer, where no hold can reach it. "
+        "Use fully_shard (FSDP2)."
+    )
+
+
 def _note_gradient(parameter: HeldParameter | None, grad: Tensor | None) -> EntryMask | None:
     """Note that a backward has brought `grad`, and return the entries to zero in it."""
     if parameter is None or grad is None:
         return None
-    parameter.check_shape()
+    parameter.check_fit()
     parameter.has_new_gradient = parameter.copy_detector.got_gradient = True
     parameter.pending_gradient.drop_if_changed(parameter.tensor.grad, accumulating=True)
-    return parameter.hook_mask
+    return parameter.masks.hooked
 
 
 @uncompiled

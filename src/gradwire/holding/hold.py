@@ -6,61 +6,80 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradwire.core.entry_mask import EntryMask, minus
-from gradwire.core.errors import GradwireError
+from gradwire.core.entry_mask import EntryMask
+from gradwire.core.errors import GradwireError, SelectionError
 from gradwire.core.handles import Handle
+from gradwire.core.instance_attributes import set_attribute
 from gradwire.core.names import unwrap
 from gradwire.core.slots import Slot, slots
-from gradwire.holding import loading, momentum, registry, state_dict
+from gradwire.holding import optimizer_steps, refusals, registry, state_dict
+from gradwire.holding.claim_change import ClaimChange
 from gradwire.holding.copy_detection import warn_of_moved
-from gradwire.holding.held_parameter import Claim, HeldParameter, Kind
+from gradwire.holding.held_parameter import Claim, HeldParameter, Kind, combine
+from gradwire.holding.model_changes import ModelFollower
 from gradwire.holding.saved_values import SavedValues
-from gradwire.selection import Region, resolve
+from gradwire.selection import Inventory, Region, resolve
+from gradwire.torch_compat.fsdp import is_fsdp_managed
 
 
 class Hold(Handle):
-    """What `freeze`, `prune` and `ablate` return. It holds until it is removed, kept or not."""
+    """What `freeze`, `prune` and `ablate` return. It holds until it is removed, kept or not.
+
+    If `update`, `remove` or `load_state_dict` fails or is interrupted, nothing is lost: call it
+    again, and it finishes.
+    """
 
     def __init__(self, model: nn.Module, region: Region, kind: Kind) -> None:
         super().__init__()
-        self._model, self._claim = unwrap(model), Claim(kind)
-        self._searched_for_optimizers = self._begun = False
-        self.update(region)
-        self._begun = True
+        self._model, self._claim, self._region = unwrap(model), Claim(kind), _copy_of(region)
+        self._searched_for_optimizers = False
+        self._follower = ModelFollower(self._model, self._follow, before_forward=kind != "freeze")
+        try:
+            self._undo.callback(self._follower.close)
+            self._undo.callback(set_attribute(self._model, f"_gradwire_hold_{id(self)}", self))
+            self._undo.callback(registry.use_global_hooks(self))
+            with self._changing("update"):
+                inventory = Inventory(self._model)
+                self._hold(inventory.resolve(self._region), first=True)
+                self._follower.accept(inventory.slots)
+        except BaseException:
+            self._release(in_optimizers=False)
+            raise
 
     def update(self, region: Region) -> None:
-        """Hold `region` instead. If that raises, the model and the hold are as they were.
+        """Hold `region` instead. If the region is refused, the model and the hold are as they were.
 
         A pruned entry that is let go starts from zero, and its momentum in the optimizer
         (`momentum_buffer`, `exp_avg`) is cleared. An ablated one gets its value back.
         """
         with self._changing("update"):
-            moved = self._moved()
-            self._hold(resolve(self._model, region))
+            moved, inventory, region = self._moved(), Inventory(self._model), _copy_of(region)
+            self._hold(inventory.resolve(region))
+            self._region = region
+            self._follower.accept(inventory.slots)
         warn_of_moved(moved)
 
     def remove(self) -> None:
-        """Let every entry go, as `update` does. Calling it again does nothing."""
+        """Let every entry go, as `update` does. Once that has succeeded, it does nothing."""
         if self.active:
-            with self._changing("remove"):
-                moved = self._moved()
-                self._hold({}, removing=True)
-                super().remove()
-            warn_of_moved(moved)
+            warn_of_moved(self._release(in_optimizers=True))
+        super().remove()
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the region, and of an ablation's values, for `torch.save`."""
         with self._changing("state_dict"):
+            self._follower.catch_up(slots(self._model))
             return state_dict.dump(self._model, self._claim)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Hold what a hold of the same kind held. The model's own state may load before or after.
 
         Raises:
-            GradwireError: If the state is from another model, kind of hold or format version.
+            GradwireError: If the state is damaged, or from another model, kind of hold or version.
         """
         with self._changing("load_state_dict"):
             self._hold(*state_dict.parse(self._model, self._claim.kind, state))
+            self._follower.accept(slots(self._model))
 
     @contextmanager
     def dense_gradients(self) -> Iterator[dict[str, Tensor]]:
@@ -81,11 +100,12 @@ class Hold(Handle):
                 raise GradwireError(
                     "This hold is already inside dense_gradients(). Do not nest it."
                 )
+            self._follower.catch_up(slots(self._model))
             places = {place: slot.name for slot in slots(self._model) for place in slot.places}
             self._claim.read_dense = read
             for parameter in self._parameters():
                 parameter.has_new_gradient = False
-                parameter.combine_claims()
+                parameter.masks = combine(parameter.claims)
         try:
             yield dense
         finally:
@@ -93,7 +113,7 @@ class Hold(Handle):
                 parameter.report_dense_gradient()
             self._claim.read_dense = None
             for parameter in parameters:
-                parameter.combine_claims()
+                parameter.masks = combine(parameter.claims)
                 parameter.mask_gradient()
 
     @contextmanager
@@ -115,68 +135,110 @@ class Hold(Handle):
         self,
         masks: Mapping[Slot, EntryMask],
         saved: Mapping[Slot, list[SavedValues]] | None = None,
-        removing: bool = False,
+        first: bool = False,
+        keep_others: bool = False,
     ) -> None:
         """Hold `masks` instead. `saved` is not `None` when they come from `load_state_dict`."""
-        self._check(masks, removing)
+        claim, others = self._claim, [] if keep_others else self._parameters()
+        refusals.check_held([*others, *filter(None, map(registry.find, masks))], claim)
+        refusals.check_slots(masks, claim.kind)
         wanted: dict[HeldParameter, Slot | None] = {registry.register(slot): slot for slot in masks}
-        wanted |= {parameter: None for parameter in self._parameters() if parameter not in wanted}
-        released = []
-        for parameter, slot in wanted.items():
+        wanted |= {parameter: None for parameter in others if parameter not in wanted}
+        changes = [
+            ClaimChange(
+                parameter,
+                claim,
+                masks[slot] if slot else None,
+                None if saved is None else saved.get(slot, []) if slot else [],
+            )
+            for parameter, slot in wanted.items()
+        ]
+        if saved is None:
+            self._find_optimizers(changes)
+        for change in changes:
+            parameter = change.parameter
             parameter.report_dense_gradient()
-            pruned = parameter.pruned
-            given = saved.get(slot, ()) if saved and slot else ()
-            if slot and not self._begun:
-                parameter.pending_gradient.save(self._claim, parameter.tensor.grad, masks[slot])
-            parameter.set_claim(self._claim, masks[slot] if slot else None, given)
-            if removing:
-                parameter.pending_gradient.restore(
-                    self._claim, parameter.tensor.grad, parameter.claims
-                )
-            parameter.mask_gradient()
-            parameter.copy_detector.reset()
-            if (
-                self._claim.kind == "prune"
-                and parameter.fits
-                and (free := minus(pruned, parameter.pruned))
-            ):
-                if saved is None:
-                    released.append((parameter.tensor, free))
-                    parameter.loaded = None
-                else:
-                    loading.restore_loaded(parameter, free)
-        if released:
-            momentum.clear(released, search=not self._searched_for_optimizers)
-            self._searched_for_optimizers = True
+            change.give_back()
+            change.release_in_optimizers()
+            change.switch()
+            try:
+                if first and change.mask:
+                    parameter.pending_gradient.save(claim, parameter.tensor.grad, change.mask)
+                parameter.mask_gradient()
+            except BaseException:
+                if first:
+                    parameter.pending_gradient.drop(claim)
+                raise
+        for change in changes:  # last, since a pruned value cannot be had back
+            change.zero()
 
-    def _check(self, masks: Mapping[Slot, EntryMask], removing: bool) -> None:
-        """Raise, before anything has changed, if the hold cannot change to `masks`."""
-        ablating = self._claim.kind == "ablate"
-        if ablating or not removing:
-            for parameter in [*self._parameters(), *filter(None, map(registry.find, masks))]:
-                parameter.check_shape()
-                if ablating and parameter.successors():  # its values would have nowhere to go
-                    raise parameter.reparametrized_error()
-        for slot in masks:
-            if ablating and slot.get().is_meta:
-                raise GradwireError(
-                    f"Parameter {slot.name!r} is on the meta device, so it has no values to give "
-                    "back. Ablate once the model is loaded."
-                )
-            if not slot.get().is_leaf:
-                raise GradwireError(
-                    f"Parameter {slot.name!r} has a stand-in while its module runs. "
-                    "Change the hold outside that module's forward."
-                )
+    def _release(self, in_optimizers: bool) -> list[str]:
+        """Let every entry go and detach. Return the names of parameters that had moved."""
+        with self._changing("remove"):
+            claim, moved = self._claim, self._moved()
+            if claim.kind == "ablate":
+                refusals.check_held(self._parameters(), claim)
+            changes = [ClaimChange(parameter, claim, None) for parameter in self._parameters()]
+            for change in changes:  # first, since nothing else matters as much
+                change.give_back()
+            if in_optimizers:
+                self._find_optimizers(changes)
+            for change in changes:
+                parameter = change.parameter
+                parameter.report_dense_gradient()
+                if in_optimizers:
+                    change.release_in_optimizers()
+                parameter.pending_gradient.restore(claim, parameter.tensor.grad, change.claims)
+                change.switch()
+        super().remove()
+        del self._follower, self._region  # they refer to the model, and the first to this hold
+        return moved
+
+    def _find_optimizers(self, changes: list[ClaimChange]) -> None:
+        """Search once, when pruned entries are first let go."""
+        if self._claim.kind == "prune" and not self._searched_for_optimizers:
+            losing = [change.parameter.tensor for change in changes if change.unpruned]
+            optimizer_steps.find_optimizers(losing)
+            self._searched_for_optimizers = bool(losing)
+
+    def _follow(self, new: list[Slot], in_forward: bool) -> None:
+        """Hold what the region names of the model's new parameters. The others stay as they are."""
+        masks, unexplained = refusals.follow_reparametrizations(
+            self._parameters(), self._claim, new
+        )
+        if unexplained:
+            try:
+                resolved = resolve(self._model, self._region)
+            except SelectionError as error:
+                raise SelectionError(
+                    f"The model has gained {unexplained[0].name!r}, and the region of "
+                    f"gw.{self._claim.kind} no longer fits it. Call hold.update(region). {error}"
+                ) from None
+            masks |= {slot: resolved[slot] for slot in unexplained if slot in resolved}
+        if masks and in_forward and any(map(is_fsdp_managed, self._model.modules())):
+            raise GradwireError(
+                f"The model has gained {next(iter(masks)).name!r}, which a hold cannot zero while "
+                "fully_shard runs a forward. Call hold.update(region) first."
+            )
+        if masks:
+            with self._changing("update"):
+                self._hold(masks, keep_others=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that keeps its handle in an attribute must still copy to a plain model.
         return _removed, (self._claim.kind,)
 
     def __repr__(self) -> str:
-        masks = [parameter.claims[self._claim] for parameter in self._parameters()]
+        masks = [mask for p in self._parameters() if (mask := p.claims.get(self._claim))]
         held = f"{sum(mask.count() for mask in masks):,} entries of {len(masks)} parameters"
         return f"<Hold: {self._claim.kind}, {held if self.active else 'removed'}>"
+
+
+def _copy_of(region: Any) -> Any:
+    """Copy a region's lists, which may change, and its iterators, which run out."""
+    if isinstance(region, list | tuple | set | frozenset | Iterator):
+        return [_copy_of(item) for item in region]
+    return region
 
 
 def _removed(kind: Kind) -> Hold:

@@ -9,9 +9,9 @@ PyTorch does not announce that, so whatever next uses a hold calls `finish_loads
 from weakref import WeakSet
 
 from gradwire.core import entries
-from gradwire.core.entry_mask import EntryMask, minus, union
+from gradwire.core.entry_mask import EntryMask, union
 from gradwire.core.shards import gathered
-from gradwire.holding.held_parameter import Claim, HeldParameter
+from gradwire.holding.held_parameter import Claim, HeldParameter, Kind
 from gradwire.holding.saved_values import SavedValues
 
 # By the id of the object that identifies a load, which is kept here so that the id stays its own.
@@ -24,7 +24,9 @@ def set_aside_loaded(parameter: HeldParameter, load: object | None) -> None:
     `load` identifies the call of `load_state_dict`. It is `None` for an assigned parameter.
     """
     if parameter.zeros and parameter.fits and not parameter.tensor.is_meta:
-        parameter.loaded = SavedValues.take(gathered(parameter.tensor.detach()), parameter.zeros)
+        parameter.loaded = SavedValues.take(
+            gathered(parameter.tensor.detach()), parameter.zeros
+        )
         _unfinished.setdefault(id(load), (load, WeakSet()))[1].add(parameter)
         parameter.zero()
 
@@ -35,13 +37,13 @@ def finish_loads(ongoing: object | None = None) -> None:
     parameters = {p for key in over for p in _unfinished[key][1] if p.places}
     got_values = {claim for parameter in parameters for claim in _ablations_with_values(parameter)}
     for parameter in parameters:
-        if parameter.loaded and parameter.saved and parameter.ablated:
+        if parameter.loaded and parameter.saved and parameter.masks.ablated:
             values = parameter.loaded.to_full()
             claims = parameter.claims.items()
             if kept := union(m for c, m in claims if c.kind == "ablate" and c not in got_values):
                 values = SavedValues.take(parameter.saved.to_full(), kept).to_full(values)
-            parameter.saved = SavedValues.take(values, parameter.ablated)
-        if not parameter.pruned:
+            parameter.saved = SavedValues.take(values, parameter.masks.ablated)
+        if not parameter.masks.pruned:
             parameter.loaded = None
     for key in over:
         del _unfinished[key]
@@ -49,7 +51,7 @@ def finish_loads(ongoing: object | None = None) -> None:
 
 def _ablations_with_values(parameter: HeldParameter) -> list[Claim]:
     """List the ablations for which the checkpoint had a non-zero entry in this parameter."""
-    if not (parameter.loaded and parameter.ablated):
+    if not (parameter.loaded and parameter.masks.ablated):
         return []
     values = parameter.loaded.to_full()
     return [
@@ -59,10 +61,12 @@ def _ablations_with_values(parameter: HeldParameter) -> list[Claim]:
     ]
 
 
-def restore_loaded(parameter: HeldParameter, released: EntryMask) -> None:
-    """Give the checkpoint's values to entries that its own saved hold turns out not to prune.
+def restore_loaded(parameter: HeldParameter, released: EntryMask, kind: Kind) -> None:
+    """Give the checkpoint's values to entries that its own saved hold turns out not to name.
 
-    They were zeroed only because the model's state was loaded before the hold's.
+    They were zeroed only because the model's state was loaded before the hold's. A loader that
+    writes in place, as `torch.distributed.checkpoint` does, has left its values there.
     """
-    if parameter.loaded and (free := minus(released, parameter.zeros)):
-        entries.assign_(parameter.tensor, free, parameter.loaded.to_full())
+    if values := parameter.saved if kind == "ablate" else parameter.loaded:
+        now = gathered(parameter.tensor.detach())
+        entries.assign_(parameter.tensor, released, now.where(now != 0, values.to_full().to(now)))

@@ -49,26 +49,38 @@ class PendingGradient(Generic[K]):
         """Copy the entries that `hold` is about to zero."""
         self.drop_if_changed(grad)
         if grad is not None and grad.shape == mask.shape:
-            self._add_part(hold, grad.detach(), mask)
+            part = _part_of(grad.detach(), mask)
+            self._parts.setdefault(hold, []).append(part)
             self.accept_change(grad)
+
+    def drop(self, hold: K) -> None:
+        """Drop what `save` copied, because the entries could not be zeroed after all."""
+        self._parts.pop(hold, None)
 
     def restore(self, hold: K, grad: Tensor | None, remaining: Mapping[K, EntryMask]) -> None:
         """Add a hold's entries back to `grad`. Those that a `remaining` hold names pass to it."""
         self.drop_if_changed(grad)
-        if grad is None:
-            return
-        for mask, values in self._parts.pop(hold, ()):
-            part = values if values.is_sparse else entries.unpack(values, mask, like=grad)
-            for other, other_mask in remaining.items():
-                if shared := (mask & other_mask).smallest():
-                    self._add_part(other, part, shared)
+        while grad is not None and (parts := self._parts.get(hold)):
+            mask, values = parts[-1]
+            shared = {k: both for k, m in remaining.items() if (both := (mask & m).smallest())}
+            passed = {}
+            if values.is_sparse or shared:
+                part = values if values.is_sparse else entries.unpack(values, mask, like=grad)
+                for other, both in shared.items():
+                    passed[other] = _part_of(part, both)
                     if part.is_sparse:
-                        part = entries.zeroed(part, shared)
+                        part = entries.zeroed(part, both)
                     else:
-                        entries.zero_(part, shared)
-            grad.add_(part)
-        self.accept_change(grad)
+                        entries.zero_(part, both)
+                grad.add_(part)
+            else:
+                entries.add_packed_(grad, mask, values)
+            parts.pop()
+            for other, kept in passed.items():
+                self._parts.setdefault(other, []).append(kept)
+            self.accept_change(grad)
+        self.drop(hold)
 
-    def _add_part(self, hold: K, grad: Tensor, mask: EntryMask) -> None:
-        values = entries.zeroed(grad, ~mask) if grad.is_sparse else entries.pack(grad, mask)
-        self._parts.setdefault(hold, []).append((mask, values))
+
+def _part_of(grad: Tensor, mask: EntryMask) -> tuple[EntryMask, Tensor]:
+    return mask, entries.zeroed(grad, ~mask) if grad.is_sparse else entries.pack(grad, mask)

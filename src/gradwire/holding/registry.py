@@ -11,7 +11,10 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError
@@ -20,7 +23,7 @@ from gradwire.core.instance_attributes import set_attribute, wrap_method
 from gradwire.core.optimizer_hooks import between_steps, guard_steps
 from gradwire.core.shards import is_sharded
 from gradwire.core.slots import Slot, parameter_at, slots
-from gradwire.holding import loading, optimizer_steps
+from gradwire.holding import loading, model_changes, optimizer_steps, refusals
 from gradwire.holding.held_parameter import Claim, HeldParameter
 from gradwire.torch_compat.fsdp import SETATTR, is_fsdp_managed, reshard
 from gradwire.torch_compat.modules import CONVERT, LOAD
@@ -37,11 +40,18 @@ _by_tensor_id: WeakValueDictionary[int, HeldParameter] = WeakValueDictionary()
 def _install_global_hooks() -> Undo:
     hooks = ExitStack()
     hooks.callback(register_module_parameter_registration_hook(_on_registration).remove)
+    hooks.callback(register_module_module_registration_hook(model_changes.on_registration).remove)
     hooks.callback(guard_steps(_before_step))
     return hooks.close
 
 
 _global_hook_users: Registry[str] = Registry(_install_global_hooks)
+_copy_detection, _model_check = (optimizer_steps.OncePerIteration() for _ in range(2))
+
+
+def use_global_hooks(owner: object) -> Undo:
+    """Keep the holds' global hooks in place, until the undo or the end of `owner`."""
+    return _global_hook_users.add("holds", owner)
 
 
 class _HeldModule:
@@ -52,8 +62,8 @@ class _HeldModule:
         self.parameters: dict[str, HeldParameter] = {}
         self.is_loading = False
         self._undos = [
-            _global_hook_users.add("holds", owner=self),
             set_attribute(module, _HELD, self),
+            use_global_hooks(self),
             wrap_method(module, CONVERT, self._convert),
             wrap_method(module, LOAD, self._load),
             # It changes nothing, but makes `fully_shard` call `_on_registration`.
@@ -85,7 +95,7 @@ class _HeldModule:
                     now = self._refresh(attribute)
                     if getattr(state.get(prefix + attribute), "shape", None) != now.shape:
                         continue
-                    if now is not before and now.ablated and not is_sharded(now.tensor):
+                    if now is not before and now.masks.ablated and not is_sharded(now.tensor):
                         # `assign=True` shares memory with the checkpoint, and with tied weights.
                         now.tensor.data = now.tensor.detach().clone()
                     loading.set_aside_loaded(now, load)
@@ -123,9 +133,10 @@ class _HeldModule:
 
     def detach(self, attribute: str) -> None:
         """Stop following an attribute. With the last one, undo the module's patches."""
-        del self.parameters[attribute]
+        self.parameters.pop(attribute, None)
         while self._undos and not self.parameters:
-            self._undos.pop()()
+            self._undos[-1]()
+            self._undos.pop()
 
 
 def _held_module(module: nn.Module) -> _HeldModule | None:
@@ -142,8 +153,12 @@ def find(slot: Slot) -> HeldParameter | None:
 
 def held(model: nn.Module) -> dict[Slot, EntryMask]:
     """Return the entries that any hold names, for each parameter that has some."""
-    found = ((slot, find(slot)) for slot in slots(model)) if _by_tensor_id else ()
-    return {slot: parameter.held for slot, parameter in found if parameter and parameter.held}
+    found = {}
+    for slot in slots(model) if _by_tensor_id else ():
+        if (parameter := find(slot)) and parameter.held:
+            parameter.follow_resize()
+            found[slot] = parameter.held
+    return found
 
 
 def register(slot: Slot) -> HeldParameter:
@@ -169,6 +184,8 @@ def changing(model: nn.Module, claim: Claim) -> Iterator[None]:
         loading.finish_loads()
         _follow_replacements(concerned())
         before = list(claim.parameters)
+        for parameter in before:
+            parameter.follow_resize()
         try:
             yield
         finally:
@@ -190,6 +207,7 @@ def _follow_replacements(parameters: Iterable[HeldParameter]) -> None:
 def _replace(owner: _HeldModule, attribute: str, tensor: Tensor | None) -> None:
     before = owner.parameters[attribute]
     if (now := owner.follow(attribute, tensor)) is not before:
+        now.follow_resize()
         if is_sharded(now.tensor):  # a shard of the old tensor, so it brings no new values
             now.zero()
         else:
@@ -197,6 +215,7 @@ def _replace(owner: _HeldModule, attribute: str, tensor: Tensor | None) -> None:
 
 
 def _on_registration(module: nn.Module, attribute: str, tensor: Tensor) -> None:
+    model_changes.on_registration(module, attribute, tensor)
     owner = _held_module(module)
     if (
         owner
@@ -217,18 +236,26 @@ def _find_or_add(tensor: Tensor, name: str, shape: tuple[int, ...]) -> HeldParam
 
 def _discard(parameter: HeldParameter) -> None:
     parameter.remove_hook()
-    del _by_tensor_id[id(parameter.tensor)]
+    _by_tensor_id.pop(id(parameter.tensor), None)
     for claim in parameter.claims:
-        del claim.parameters[parameter]
+        claim.parameters.pop(parameter, None)
     while parameter.places:
-        module, attribute = parameter.places.pop()
-        vars(module)[_HELD].detach(attribute)
+        module, attribute = parameter.places[-1]
+        if owner := _held_module(module):
+            owner.detach(attribute)
+        parameter.places.pop()
 
 
 def _before_step(step: GuardedStep) -> None:
     with _lock:
         loading.finish_loads()
-        if optimizer_steps.AUDIT.is_due(step):
+        # Parameters of models that are not held stay unchecked, so limit the checks for those.
+        if model_changes.has_unchecked_parameters(step) and (
+            _model_check.is_due(step) or model_changes.is_new_optimizer(step)
+        ):
+            refusals.check_not_flattened(list(_by_tensor_id.values()), step.parameters.values())
             _follow_replacements(list(_by_tensor_id.values()))
-            optimizer_steps.AUDIT.run(step, list(_by_tensor_id.values()))
+            model_changes.check_models(step)
+        if step.method == "step" and _copy_detection.is_due(step):
+            optimizer_steps.detect_copies(step, list(_by_tensor_id.values()))
         optimizer_steps.protect(step, _by_tensor_id)

@@ -6,7 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from gradwire.core import entries
 from gradwire.core.entry_mask import EntryMask
+from gradwire.core.shards import is_sharded, local
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,13 @@ class SavedValues:
             result = whole.to(torch.promote_types(whole.dtype, self.values.dtype), copy=True)
         result[_index(self.mask, result)] = self.values.to(result)
         return result
+
+    def write_to(self, tensor: Tensor, part: EntryMask) -> None:
+        """Give some of the entries of a parameter their saved values, unseen by autograd."""
+        if part is self.mask and not (is_sharded(tensor) or tensor.is_meta):  # no full-size copy
+            local(tensor)[_index(part, tensor)] = self.values.to(tensor)
+        else:
+            entries.assign_(tensor, part, self.to_full())
 
 
 def values_shape(mask: EntryMask) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.amp import GradScaler
 
+from gradwire.core.arguments import check_instance, check_name
 from gradwire.core.errors import GradwireError, RoutingError
 from gradwire.core.extras import require
 from gradwire.core.handles import Handle
@@ -177,12 +178,39 @@ class HoldCallback(pl.Callback):  # type: ignore[misc]
     """
 
     def __init__(self, hold: Hold, name: str = "hold") -> None:
-        self._hold, self._name = hold, name
+        self._hold = check_instance(hold, Hold, "HoldCallback's hold")
+        self._name = check_name(name, "HoldCallback's name")
+        self._undo = ExitStack()
 
     @property
     def state_key(self) -> str:
         """The key in the checkpoint's `callbacks`."""
         return f"gradwire_{self._name}"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # Callbacks hear nothing of a checkpoint of weights only, but the strategy sees them all.
+        self._undo.callback(wrap(trainer.strategy, "save_checkpoint", self._save))
+        self._undo.callback(wrap(trainer.strategy, "load_checkpoint", self._load))
+
+    def _save(self, inner: Callable[..., Any], checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._hold.active and self.state_key not in checkpoint.setdefault("callbacks", {}):
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
+        return inner(checkpoint, *args, **kwargs)
+
+    def _load(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        checkpoint = inner(*args, **kwargs)
+        if self._hold.active and not (checkpoint.get("callbacks") or {}).get(self.state_key):
+            raise GradwireError(
+                f"The checkpoint has no saved hold named {self._name!r}. To load it under the "
+                "hold as it is now, leave out HoldCallback."
+            )
+        return checkpoint
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._undo.close()
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._undo.close()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not self._hold.active:

@@ -16,6 +16,11 @@ def is_flattened(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
+def has_flat_parameters(module: nn.Module) -> bool:
+    """Whether the older class wraps this module (`torch/distributed/fsdp/_dynamo_utils.py`)."""
+    return "_fsdp_use_orig_params" in vars(module)
+
+
 def is_fsdp_unit(module: nn.Module) -> bool:
     """Whether `fully_shard` was called on this module, so that its calls gather parameters."""
     return hasattr(type(module), "_get_fsdp_state")

@@ -93,10 +93,13 @@ def _may_be_calling_global_hooks() -> bool:
     frame: FrameType | None
     for frame in sys._current_frames().values():
         while frame is not None:
-            if is_step_frame(frame) or frame.f_code is _REGISTER_PARAMETER:
+            if is_step_frame(frame) or frame.f_code in _REGISTERING:
                 return True
             frame = frame.f_back
     return False
 
 
-_REGISTER_PARAMETER = nn.Module.register_parameter.__code__
+_REGISTERING = [
+    method.__code__
+    for method in (nn.Module.register_parameter, nn.Module.add_module, nn.Module.__setattr__)
+]

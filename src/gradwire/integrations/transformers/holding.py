@@ -1,12 +1,15 @@
 """Keep a hold's state in a `Trainer`'s checkpoints."""
 
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gradwire.core.arguments import bad_argument, check_instance, check_name
 from gradwire.core.errors import GradwireError
+from gradwire.core.files import replacing
 from gradwire.core.handles import Handle
 from gradwire.holding import Hold
 from gradwire.integrations.transformers.library import check_trainer, transformers
@@ -25,6 +28,10 @@ def checkpoint_hold(trainer: Any, hold: Hold, name: str = "hold") -> Handle:
         name: The file is `gradwire_<name>.pt`, beside the weights. Give each hold its own.
     """
     check_trainer(trainer)
+    check_instance(hold, Hold, "checkpoint_hold's hold")
+    check_name(name, "checkpoint_hold's name")
+    if len(name.encode()) > 200 or set(name) & set("/\\\0"):
+        raise bad_argument(name, "checkpoint_hold's name", "short, and without a slash")
     return _HoldCheckpoints(trainer, hold, f"gradwire_{name}.pt")
 
 
@@ -33,8 +40,10 @@ class _HoldCheckpoints(Handle):
         super().__init__()
         hold.state_dict()  # a removed hold should fail now, not at the first checkpoint
         self._trainer, self._hold, self._file = trainer, hold, file
-        self._undo.callback(wrap(trainer, "save_model", self._save))
-        self._undo.callback(wrap(trainer, "train", self._train))
+        with self._undo as patches:
+            patches.callback(wrap(trainer, "save_model", self._save))
+            patches.callback(wrap(trainer, "train", self._train))
+            self._undo = patches.pop_all()
 
     def _save(
         self, inner: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
@@ -43,7 +52,8 @@ class _HoldCheckpoints(Handle):
         if self._hold.active and self._trainer.args.should_save:
             folder = Path(output_dir or self._trainer.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
-            torch.save(self._hold.state_dict(), folder / self._file)
+            with replacing(folder / self._file) as file:
+                torch.save(self._hold.state_dict(), file)
 
     def _train(
         self, inner: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kw: Any
@@ -65,4 +75,18 @@ class _HoldCheckpoints(Handle):
                 f"The checkpoint has no saved hold: {str(path)!r} is missing. To resume from it "
                 "with the hold as it is now, leave out checkpoint_hold."
             )
-        self._hold.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        self._hold.load_state_dict(_read(path))
+
+
+def _read(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:  # `torch.load` does not compare the checksums
+            if torch.serialization.get_crc32_options() and (part := archive.testzip()):
+                raise zipfile.BadZipFile(part)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # unpickling bad bytes can raise nearly anything
+        raise GradwireError(
+            f"The saved hold {str(path)!r} is damaged. Resume from an earlier checkpoint."
+        ) from error

@@ -1,0 +1,135 @@
+"""Notice that a held model has gained parameters, so that its holds can follow.
+
+PyTorch's registration hooks report most changes, but before they happen. So they only arrange for
+a check, in the next forward or step. Some changes call no hook, such as `Sequential.insert`. But a
+new parameter moves only in a step, so each step looks for parameters that no check has seen.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.optim import Optimizer
+
+from gradwire.core.calls import Depth, Proceed, intercept
+from gradwire.core.guarded_step import GuardedStep
+from gradwire.core.names import unwrap
+from gradwire.core.slots import Slot, parameter_at, slots
+from gradwire.torch_compat.dynamo import uncompiled
+from gradwire.torch_compat.modules import own_children, own_parameters
+from gradwire.torch_compat.patching import Undo
+
+Follow = Callable[[list[Slot], bool], None]
+"""`follow(new, in_forward)` extends a hold to new parameters, or raises."""
+
+
+class ModelFollower:
+    """Calls `follow` when a model has parameters in places that it did not have before."""
+
+    def __init__(self, model: nn.Module, follow: Follow, before_forward: bool) -> None:
+        self.model, self._follow, self._before_forward = model, follow, before_forward
+        self.modules: set[nn.Module] = set()
+        self._places: set[tuple[nn.Module, str]] = set()
+        self._interceptors: list[Undo] = []
+
+    def accept(self, present: Iterable[Slot]) -> None:
+        """Take the model as it is now, with these parameters, for the one that the hold knows."""
+        self._places = {place for slot in present for place in slot.places}
+        self.modules = set(self.model.modules())
+        _followers[self] = None
+        self._stop_intercepting()
+
+    def close(self) -> None:
+        """Stop following."""
+        _followers.pop(self, None)
+        self._stop_intercepting()
+
+    def new_slots(self, present: list[Slot]) -> list[Slot]:
+        """Pick the parameters that the hold does not know."""
+        return [slot for slot in present if not self._places.issuperset(slot.places)]
+
+    def catch_up(self, present: list[Slot], in_forward: bool = False) -> None:
+        """Have the hold follow, if the model has changed."""
+        if new := self.new_slots(present):
+            self._follow(new, in_forward)
+        self.accept(present)
+
+    def expect_change(self, added: object) -> None:
+        """Catch up in the next call of the model or of the `added` module, if that is wanted."""
+        for module in (self.model, added) if self._before_forward else ():
+            if isinstance(module, nn.Module) and not isinstance(module, ScriptModule):
+                self._interceptors.append(intercept(module, self._on_call, Depth.HOLDS))
+
+    def _on_call(self, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _catch_up_in_forward(self)
+        return proceed(args, kwargs)
+
+    def _stop_intercepting(self) -> None:
+        while self._interceptors:
+            self._interceptors[-1]()
+            self._interceptors.pop()
+
+
+@uncompiled
+def _catch_up_in_forward(follower: ModelFollower) -> None:
+    follower.catch_up(slots(follower.model), in_forward=True)
+
+
+_followers: WeakKeyDictionary[ModelFollower, None] = WeakKeyDictionary()  # an ordered set
+# Where the last check found each tensor, by its id. A weak reference to the tensor itself would
+# make `torch.utils.swap_tensors` fail.
+_checked: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+_checked_optimizers: WeakSet[Optimizer] = WeakSet()
+
+
+def on_registration(module: nn.Module, name: str, added: nn.Module | Tensor | None) -> None:
+    """Note that a module is about to get a child or a parameter."""
+    if isinstance(added, nn.Module):
+        old = own_children(module).get(name)
+        if old is not None and unwrap(old) is unwrap(added):  # compiled or checkpointed in place
+            return
+    elif own_parameters(module).get(name) is not None:
+        return
+    for follower in list(_followers):
+        if module in follower.modules:
+            _checked.clear()
+            _checked_optimizers.clear()
+            follower.expect_change(added)
+
+
+def has_unchecked_parameters(step: GuardedStep) -> bool:
+    """Whether the optimizer has a parameter that the last check did not find in a held model."""
+    for key, parameter in step.parameters.items():
+        reference, attribute = _checked.get(key, (None, ""))
+        module = None if reference is None else reference()
+        if module is None or parameter_at(module, attribute) is not parameter:
+            return True
+    return False
+
+
+def is_new_optimizer(step: GuardedStep) -> bool:
+    """Whether no check has run for this optimizer since a model was last seen to change."""
+    return step.optimizer not in _checked_optimizers
+
+
+def check_models(step: GuardedStep) -> None:
+    """Have holds follow their models. One that cannot raises only in steps of its own model."""
+    _checked.clear()
+    found: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+    waiting: set[int] = set()
+    for follower in list(_followers):
+        present = slots(follower.model)
+        places = {id(parameter_at(*place)): place for slot in present for place in slot.places}
+        if follower.new_slots(present) and places.keys().isdisjoint(step.parameters):
+            waiting.update(places)
+        else:
+            follower.catch_up(present)
+            found.update({key: (weakref.ref(m), name) for key, (m, name) in places.items()})
+    _checked.update({key: place for key, place in found.items() if key not in waiting})
+    if waiting:
+        _checked_optimizers.clear()
+    else:
+        _checked_optimizers.add(step.optimizer)
