@@ -91,9 +91,12 @@ def test_weights_that_are_in_no_parameter():
     for region in ("0.0", gw.out_features("0.0", 1)):
         with pytest.raises(gw.SelectionError, match=refusal):
             resolve(model, region)
-    for region in ("", ["1", "0"], gw.complement("1"), gw.REST):
-        with pytest.raises(gw.SelectionError, match=refusal):
-            Inventory(model).check_can_be_zeroed(region)
+    for region in ("", ["1", "0"], gw.complement("1")):
+        for hold in (gw.prune, gw.ablate):
+            with pytest.raises(gw.SelectionError, match=refusal):
+                hold(model, region)
+    with pytest.raises(gw.SelectionError, match=refusal):
+        Inventory(model).check_can_be_zeroed(gw.REST)
     for region in ("1", "0.1.weight", gw.complement("0"), gw.out_features("1", 0)):
-        Inventory(model).check_can_be_zeroed(region)
+        gw.ablate(model, region).remove()
     gw.freeze(model, "").remove()

@@ -18,7 +18,7 @@ from gradwire.holding.copy_detection import warn_of_moved
 from gradwire.holding.held_parameter import Claim, HeldParameter, Kind, combine
 from gradwire.holding.model_changes import ModelFollower
 from gradwire.holding.saved_values import SavedValues
-from gradwire.selection import Inventory, Region, resolve
+from gradwire.selection import Inventory, Region
 from gradwire.torch_compat.fsdp import is_fsdp_managed
 
 
@@ -40,7 +40,7 @@ class Hold(Handle):
             self._undo.callback(registry.use_global_hooks(self))
             with self._changing("update"):
                 inventory = Inventory(self._model)
-                self._hold(inventory.resolve(self._region), first=True)
+                self._hold(self._resolve(inventory, self._region), first=True)
                 self._follower.accept(inventory.slots)
         except BaseException:
             self._release(in_optimizers=False)
@@ -54,7 +54,7 @@ class Hold(Handle):
         """
         with self._changing("update"):
             moved, inventory, region = self._moved(), Inventory(self._model), _copy_of(region)
-            self._hold(inventory.resolve(region))
+            self._hold(self._resolve(inventory, region))
             self._region = region
             self._follower.accept(inventory.slots)
         warn_of_moved(moved)
@@ -122,6 +122,12 @@ class Hold(Handle):
             raise GradwireError(f"Cannot call {method}() on a hold that was removed. Hold again.")
         with registry.changing(self._model, self._claim):
             yield
+
+    def _resolve(self, inventory: Inventory, region: Region) -> dict[Slot, EntryMask]:
+        masks = inventory.resolve(region)
+        if self._claim.kind != "freeze":
+            inventory.check_can_be_zeroed(region)
+        return masks
 
     def _parameters(self) -> list[HeldParameter]:
         return list(self._claim.parameters)
@@ -208,7 +214,7 @@ class Hold(Handle):
         )
         if unexplained:
             try:
-                resolved = resolve(self._model, self._region)
+                resolved = self._resolve(Inventory(self._model), self._region)
             except SelectionError as error:
                 raise SelectionError(
                     f"The model has gained {unexplained[0].name!r}, and the region of "

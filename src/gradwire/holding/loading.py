@@ -24,9 +24,7 @@ def set_aside_loaded(parameter: HeldParameter, load: object | None) -> None:
     `load` identifies the call of `load_state_dict`. It is `None` for an assigned parameter.
     """
     if parameter.zeros and parameter.fits and not parameter.tensor.is_meta:
-        parameter.loaded = SavedValues.take(
-            gathered(parameter.tensor.detach()), parameter.zeros
-        )
+        parameter.loaded = SavedValues.take(gathered(parameter.tensor.detach()), parameter.zeros)
         _unfinished.setdefault(id(load), (load, WeakSet()))[1].add(parameter)
         parameter.zero()
 
