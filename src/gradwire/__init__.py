@@ -43,7 +43,9 @@ __all__ = [
     "hidden_units",
     "in_features",
     "isolate",
+    "load_region",
     "mark_examples",
+    "masks",
     "out_features",
     "per_token",
     "prune",
@@ -53,8 +55,10 @@ __all__ = [
     "rewrite",
     "route",
     "rules",
+    "save_region",
     "select",
     "tap",
+    "top_entries",
     "watch",
 ]
 
@@ -73,6 +77,7 @@ if TYPE_CHECKING:
         tap,
     )
     from gradwire.holding import Hold, ablate, freeze, prune
+    from gradwire.region_files import load_region, save_region
     from gradwire.routing import (
         Batch,
         Router,
@@ -92,9 +97,11 @@ if TYPE_CHECKING:
         heads,
         hidden_units,
         in_features,
+        masks,
         out_features,
         register_layout,
         select,
+        top_entries,
     )
     from gradwire.watching import Finding, Report, Watcher, watch
 
@@ -105,7 +112,7 @@ else:
         if name == "rules":
             return import_module("gradwire.rules")
         if name in __all__:
-            for part in ("selection", "holding", "edges", "routing", "watching"):
+            for part in ("selection", "holding", "edges", "routing", "watching", "region_files"):
                 package = import_module(f"gradwire.{part}")
                 if name in package.__all__:
                     return globals().setdefault(name, getattr(package, name))

@@ -93,6 +93,44 @@ def test_each_cover_has_its_smallest_form(model):
         assert forms(model, nothing) == {}
 
 
+def test_empty_regions(model):
+    for nothing in ([], (), {}, [[], {}]):
+        assert gw.masks(model, nothing) == {}
+    assert forms(model, gw.complement([])) == forms(model, "")
+    assert forms(model, [[], "0"]) == forms(model, "0")
+
+
+def test_masks_are_a_region_and_belong_to_the_caller(model):
+    region = [gw.entries("2.weight", torch.eye(2, 4)), gw.out_features("0", 1), "2.bias"]
+    row = torch.arange(4) == 1
+    expected = {"0.weight": row[:, None].expand(4, 3), "0.bias": row}
+    expected |= {"2.weight": torch.eye(2, 4).bool(), "2.bias": torch.ones(2).bool()}
+    found = gw.masks(model, region)
+    assert list(found) == list(expected)
+    assert_masks(model, found, expected)
+    outside = gw.complement(found)
+    found["2.weight"].fill_(True)
+    found["0.weight"][0, 0] = True
+    assert found["0.weight"].sum() == 4
+    assert_masks(model, region, expected)
+    assert_masks(model, gw.complement(outside), expected)
+
+
+def test_a_dict_or_an_empty_list_serves_holds_and_routes(model):
+    with gw.ablate(model, []) as hold:
+        assert model[0].weight.all()
+        hold.update({"0.weight": np.eye(4, 3)})
+        assert torch.equal(model[0].weight == 0, torch.eye(4, 3).bool())
+    for region, taught in (({"2.bias": [True, False]}, [3, 2]), ([], [2, 2])):
+        model.zero_grad()
+        with gw.isolate(model, region) as split:
+            with split.batch(forget=[True, False, False]):
+                model(torch.ones(3, 3)).sum().backward()
+            assert model[2].bias.grad.tolist() == taught
+            assert split.summary()["forget"].entries == len(region)
+            assert split.summary()["general"].examples == 2
+
+
 def test_complement(model):
     region = [gw.out_features("0", 1), gw.in_features("0", 0), "2.bias"]
     inside = masks(model, region)
@@ -130,7 +168,9 @@ def test_tied_parameters_are_one():
         (gw.REST, "gw.route.*gw.complement"),
         (["0", gw.REST], "only by itself"),
         (gw.complement(gw.REST), "only by itself"),
-        ([], "empty list"),
+        ({"0.wieght": torch.ones(4, 3)}, "Nearest: '0.weight'"),
+        ({"0.weight": torch.ones(3, 4)}, r"\(3, 4\), but here it has shape \(4, 3\)"),
+        (iter([]), "used up"),
     ],
 )
 def test_bad_regions(model, region, message):

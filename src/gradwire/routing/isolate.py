@@ -9,6 +9,7 @@ from gradwire.core.errors import RoutingError
 from gradwire.core.handles import Handle
 from gradwire.routing.batch import Batch
 from gradwire.routing.router import route
+from gradwire.routing.summary import Summary
 from gradwire.routing.user_weights import PerToken, to_host
 from gradwire.selection import REST, Region
 
@@ -66,6 +67,10 @@ class Split(Handle):
         return self.router.batch(
             weights, silence=None if retain is None else {"forget": as_weights(flags[1])}
         )
+
+    def summary(self) -> Summary:
+        """Return the router's summary, of the regions `"forget"` and `"general"`."""
+        return self.router.summary()
 
 
 def isolate(

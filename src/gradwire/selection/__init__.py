@@ -4,6 +4,8 @@ from gradwire.selection.blocks import heads, hidden_units
 from gradwire.selection.features import in_features, out_features
 from gradwire.selection.known_layouts import register_layout
 from gradwire.selection.layouts import AttentionLayout, MLPLayout
+from gradwire.selection.packed import masks
+from gradwire.selection.ranking import top_entries
 from gradwire.selection.regions import REST, Inventory, Region, complement, entries, resolve
 from gradwire.selection.where import Where, select
 
@@ -19,8 +21,10 @@ __all__ = [
     "heads",
     "hidden_units",
     "in_features",
+    "masks",
     "out_features",
     "register_layout",
     "resolve",
     "select",
+    "top_entries",
 ]

@@ -1,12 +1,12 @@
 """Resolve a region to the entries that it holds of each parameter.
 
-Users may pickle regions, so their classes, here and in `blocks`, `features` and `index`, keep their
+Users may pickle regions, so their classes, here and in the rest of this package, keep their
 modules, names and attributes.
 """
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final, TypeAlias
 
 import torch
@@ -41,6 +41,21 @@ class Inventory(ModuleIndex):
     @functools.cached_property
     def _by_identity(self) -> dict[int, Slot]:
         return {id(slot.get()): slot for slot in self.slots}
+
+    def parameter(self, name: str, shape: tuple[int, ...], *, whole: bool = False) -> Slot:
+        """Return the parameter of that exact name, which a mask of `shape` must fit."""
+        if name not in self.by_name:
+            raise SelectionError(
+                f"The region has entries of {name!r}, but this model has no such parameter."
+                f"{nearest(name, self.by_name)}"
+            )
+        slot = self.by_name[name]
+        if (found := shape_of(slot) if whole else weight_shape(slot)) != shape:
+            raise SelectionError(
+                f"The region has entries of {name!r} with shape {shape}, but here it has shape "
+                f"{found}. Use a model of the same size; gw.grow widens one."
+            )
+        return slot
 
     def groups(self, item: object) -> list[list[Slot]]:
         """Return the parameters that `item` names: a list for each module or single parameter."""
@@ -80,7 +95,7 @@ class Inventory(ModuleIndex):
         glob that starts with a wildcard: those are tried on every module.
         """
         found: dict[Slot, EntryMask] = {}
-        for item in items(_snapshot(region)):
+        for item in _parts(_snapshot(region)):
             if isinstance(item, RegionSpec):
                 pieces = item.pieces(self)
             else:
@@ -101,7 +116,7 @@ class Inventory(ModuleIndex):
 
     def _hiding_weights(self, region: object) -> set[str]:
         found: set[str] = set()
-        for item in items(region):
+        for item in _parts(region):
             if isinstance(item, _Complement | _Rest):
                 taken = self._hiding_weights(item.region) if isinstance(item, _Complement) else ()
                 found |= self._hiding_weights("").difference(taken)
@@ -120,8 +135,9 @@ class RegionSpec(abc.ABC):
         """Yield the region's entries. A slot may come more than once."""
 
 
-Region: TypeAlias = Where | Tensor | RegionSpec | Iterable["Region"]
-"""Parameter entries: a `where`, a parameter or its name, a `RegionSpec`, or a list of these."""
+Region: TypeAlias = Where | Tensor | RegionSpec | Mapping[str, Any] | Iterable["Region"]
+"""Parameter entries: a `where`, a parameter or its name, a `RegionSpec`, a dict from parameter
+names to masks, or a list of these, which may be empty."""
 
 
 def resolve(model: nn.Module, region: Region) -> dict[Slot, EntryMask]:
@@ -162,7 +178,7 @@ def hidden_weights_error(name: str, module: nn.Module) -> SelectionError:
 
 def _checked(region: object, what: str, expected: str, *kinds: type) -> Any:
     """Refuse now what can be a region of no model, and return a snapshot of anything else."""
-    for item in items(region := _snapshot(region)):
+    for item in _parts(region := _snapshot(region)):
         if not (isinstance(item, (str, Tensor, *kinds)) or callable(item)):
             raise bad_argument(item, what, expected, SelectionError)
     return region
@@ -170,9 +186,45 @@ def _checked(region: object, what: str, expected: str, *kinds: type) -> Any:
 
 def _snapshot(region: object) -> Any:
     """Copy lists, which may change, and iterators such as `layer.parameters()`, which run out."""
-    if isinstance(region, list | tuple | set | frozenset | Iterator):
-        return [_snapshot(item) for item in region]
-    return region
+    if isinstance(region, Mapping) and not isinstance(region, nn.Module):
+        return _Masks(region)
+    if not isinstance(region, list | tuple | set | frozenset | Iterator):
+        return region
+    copied = [_snapshot(item) for item in region]
+    if isinstance(region, Iterator) and not copied:
+        raise SelectionError(
+            "That iterator yields nothing: it may have been used up. Make it a list, which can be "
+            "used again. The empty region is []."
+        )
+    return copied
+
+
+def _parts(snapshot: object) -> list[object]:
+    """Flatten a snapshot's nested lists. Unlike a `where`, a region may be empty."""
+    if not isinstance(snapshot, list):
+        return [snapshot]
+    return [leaf for item in snapshot for leaf in _parts(item)]
+
+
+class _Masks(RegionSpec):
+    """A copy of a dict from parameter names to masks."""
+
+    def __init__(self, masks: Mapping[Any, object]) -> None:
+        self.masks: dict[str, Tensor] = {}
+        for name, mask in masks.items():
+            if not isinstance(name, str):
+                what = "Each key of a dict of masks"
+                raise bad_argument(name, what, "a parameter's name", SelectionError)
+            self.masks[name] = copy_mask(mask, repr(name))
+
+    def pieces(self, inventory: Inventory) -> Pieces:
+        for name, mask in self.masks.items():
+            shape = tuple(mask.shape)
+            slot = inventory.parameter(name, shape, whole=bool(mask.all()))
+            yield slot, EntryMask(shape, None, mask)
+
+    def __repr__(self) -> str:
+        return f"<masks of {len(self.masks)} parameters>"
 
 
 class _Rest(RegionSpec):
@@ -214,6 +266,7 @@ def complement(region: Region) -> RegionSpec:
 class _Entries(RegionSpec):
     def __init__(self, where: object, mask: object) -> None:
         self.where = _checked(where, "gw.entries' where", "modules or parameters")
+        items(self.where)  # refuses an empty list
         self.mask = mask if callable(mask) else copy_mask(mask, "gw.entries")
 
     def pieces(self, inventory: Inventory) -> Pieces:

@@ -143,7 +143,7 @@ def items(value: object) -> list[object]:
     if not isinstance(value, list | tuple | set | frozenset):
         return [value]
     if not value:
-        raise SelectionError("An empty list selects nothing. Name at least one module or region.")
+        raise SelectionError("An empty list selects nothing. Name at least one module.")
     return [leaf for item in value for leaf in items(item)]
 
 
