@@ -52,6 +52,7 @@ __all__ = [
     "register_full_backward_hook",
     "register_full_backward_pre_hook",
     "register_layout",
+    "register_op",
     "rewrite",
     "route",
     "rules",
@@ -85,6 +86,7 @@ if TYPE_CHECKING:
         Summary,
         mark_examples,
         per_token,
+        register_op,
         route,
     )
     from gradwire.routing.isolate import isolate

@@ -15,6 +15,7 @@ from gradwire.core.errors import RoutingError
 from gradwire.core.names import describe, named_modules
 from gradwire.core.slots import Slot, slots
 from gradwire.parameter_uses.batch_mode import run_reentrant_checkpoint
+from gradwire.parameter_uses.custom_ops.registry import see_custom_functions
 from gradwire.parameter_uses.gates import GradientGuard, SlotGates
 from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.silence import Pattern
@@ -72,6 +73,7 @@ class ModelAttachment:
             stack.callback(on_checkpoint(save_open_modes, self))
             stack.callback(around_reentrant_checkpoints(run_reentrant_checkpoint, self))
             stack.callback(show_every_op(TrackingMode, self))
+            stack.callback(see_custom_functions(model, self))
             for gates in self.gates:
                 stack.callback(gates.remove)
                 gates.current()

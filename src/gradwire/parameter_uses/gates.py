@@ -17,8 +17,8 @@ from gradwire.tracking.tag_store import TagStore
 from gradwire.tracking.tags import reduce_to_none
 
 CUSTOM_FUNCTION_ADVICE = (
-    "Write that step with ordinary ops or gw.tap, or leave the parameter out of the regions; "
-    "gw.mark_examples helps only with activations."
+    "Give it a differentiable equivalent with gw.register_op(op, like=reference), or leave the "
+    "parameter out of the regions; gw.mark_examples helps only with activations."
 )
 
 

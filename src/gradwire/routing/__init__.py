@@ -5,6 +5,7 @@ adds named regions, a batch's weights, and the strategy that takes a weighted su
 """
 
 from gradwire.parameter_uses.attachment import tracked_parameters as routed
+from gradwire.parameter_uses.custom_ops.registry import register_op
 from gradwire.routing.batch import Batch, silenced_entries
 from gradwire.routing.isolate import Split, isolate
 from gradwire.routing.router import Router, route
@@ -20,6 +21,7 @@ __all__ = [
     "isolate",
     "mark_examples",
     "per_token",
+    "register_op",
     "route",
     "routed",
     "silenced_entries",

@@ -1,5 +1,6 @@
 """The one table that says what each op is: from a function of PyTorch's to its `OpSpec`."""
 
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -55,6 +56,7 @@ def _build_table() -> dict[str, OpSpec]:
 
 
 _TABLE = _build_table()
+_bodies: dict[str, Callable[..., Any]] = {}
 
 
 @trace_time_constant
@@ -99,6 +101,8 @@ def op_named(name: str) -> OpSpec:
 class _OpsByFunction(dict[Any, OpSpec]):
     def __missing__(self, func: Any) -> OpSpec:
         op = op_named(name_of(func))
+        if op.name in _bodies:
+            op = OpSpec(body=_bodies[op.name], name=op.name)
         if len(self) < 10_000:  # a library may dispatch a new closure with each call
             self[func] = op
         return op
@@ -106,3 +110,12 @@ class _OpsByFunction(dict[Any, OpSpec]):
 
 OP_OF: dict[Any, OpSpec] = _OpsByFunction()
 """`OP_OF[func]` is `op_named(name_of(func))`, cached. It is for eager code only."""
+
+
+def set_body(name: str, body: Callable[..., Any] | None) -> None:
+    """Have eager code run `body` in place of an op. `None` brings back the table's own row."""
+    if body is None:
+        _bodies.pop(name, None)
+    else:
+        _bodies[name] = body
+    OP_OF.clear()

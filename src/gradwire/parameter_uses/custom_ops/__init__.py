@@ -1,0 +1,5 @@
+"""Ops that the table cannot know: `autograd.Function` classes and `torch.library` operators.
+
+`registry.py` decides which calls need help. A function of parameters alone is run on each region's
+copy, like any other op. One that also reads examples runs beside its reference (`reference.py`).
+"""

@@ -1,0 +1,133 @@
+"""`gw.register_op`, and the choice of what to do with each call of a custom op."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+from torch.autograd import Function
+
+from gradwire.core.containers import op_tensors
+from gradwire.core.errors import RoutingError
+from gradwire.core.handles import Handle
+from gradwire.kernels import Call
+from gradwire.parameter_uses.custom_ops.reference import Batches, paused, run_beside_reference
+from gradwire.parameter_uses.eager_handler import EagerUseHandler
+from gradwire.torch_compat import custom_functions
+from gradwire.torch_compat.patching import Undo
+from gradwire.torch_compat.registry import Registry
+from gradwire.tracking.mode import Args, Kwargs, open_modes
+from gradwire.tracking.op_rules.spec import OpSpec
+from gradwire.tracking.op_rules.table import name_of, set_body
+
+Reference = Callable[..., Any]
+
+_references: dict[Any, list[Reference]] = {}
+"""Each registered op's references, of which the last counts."""
+_attachments: Registry[object] = Registry(lambda: custom_functions.patch_apply(_take_over))
+_aliased: dict[type[Function], Registry[object]] = {}
+
+
+class RegisteredOp(Handle):
+    """The handle that `register_op` returns."""
+
+    def __init__(self, op: Any, like: Reference) -> None:
+        super().__init__()
+        is_function = isinstance(op, type) and issubclass(op, Function)
+        key = op if is_function else custom_functions.operator_of(op)
+        if key is None:
+            raise RoutingError(
+                "gw.register_op takes an autograd.Function class (not its apply) or a "
+                f"torch.library op, got {type(op).__name__}. Ordinary Python needs no registration."
+            )
+        if not callable(like) or like is op or getattr(like, "__self__", None) is op:
+            raise RoutingError(
+                "like= is another function, which takes the op's arguments and computes the same "
+                f"from ordinary ops; got {type(like).__name__}."
+            )
+        _references.setdefault(key, []).append(like)
+        self._undo.callback(_unregister, key, like)
+        if is_function:
+            self._undo.callback(custom_functions.patch_forward(op, _take_over))
+        else:
+            set_body(name_of(key), functools.partial(_run_operator, key))
+
+
+def register_op(op: Any, like: Reference) -> Handle:
+    """Let routing see through a fused kernel or a custom function, until `remove()`.
+
+    Inside a batch, both `op` and `like` run. Values and input gradients come from `op`. Where the
+    examples go, and the gradients of routed parameters, come from `like`.
+
+    Args:
+        op: An `autograd.Function` class or a `torch.library` op that does not work in place.
+        like: Takes the same arguments, and computes the same results from ordinary ops.
+    """
+    return RegisteredOp(op, like)
+
+
+def _unregister(key: Any, like: Reference) -> None:
+    _references[key].remove(like)
+    if not _references[key]:
+        del _references[key]
+        if not isinstance(key, type):
+            set_body(name_of(key), None)
+
+
+def see_custom_functions(model: nn.Module, owner: object) -> Undo:
+    """Show calls of custom functions to open batches, until the undo or the end of `owner`."""
+    undo = ExitStack()
+    undo.callback(_attachments.add(_take_over, owner))
+    # An alias such as `sign = Sign.apply` is in a module, in its class or beside that class.
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    files = {sys.modules.get(cls.__module__) for cls in classes} - {None}
+    values = (
+        value for home in (*model.modules(), *classes, *files) for value in vars(home).values()
+    )
+    for function in filter(_is_foreign, custom_functions.aliased_functions(values)):
+        patch = functools.partial(custom_functions.patch_forward, function, _take_over)
+        undo.callback(_aliased.setdefault(function, Registry(patch)).add(_take_over, owner))
+    return undo.close
+
+
+def _is_foreign(function: type[Function]) -> bool:
+    """Whether a function is neither PyTorch's, as a checkpoint or a collective is, nor ours."""
+    return function.__module__.partition(".")[0] not in ("torch", "gradwire")
+
+
+def _open_batches() -> Batches:
+    return [(m, m.eager) for m in open_modes() if not m.paused and type(m.eager) is EagerUseHandler]
+
+
+def _take_over(function: type[Function], args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
+    if not open_modes() or not (function in _references or _is_foreign(function)):
+        return None
+    return _plan(function, Call(function.apply, function.__name__, args, kwargs))
+
+
+def _run_operator(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    name = name_of(operator)
+    if (run := _plan(operator, Call(operator, name, args, kwargs))) is not None:
+        return run()
+    mode = [mode for mode in open_modes() if not mode.paused][-1]
+    return mode.unseen(mode.eager.run, OpSpec(name=name), operator, args, kwargs)
+
+
+def _plan(op: Any, call: Call) -> Callable[[], Any] | None:
+    """Return how to run a call, or `None` if it can run as it is."""
+    operands, batches = op_tensors(call.args, call.kwargs), _open_batches()
+    with paused(batches):
+        has_examples = any(h.tracker.tag_of(t) is not None for _, h in batches for t in operands)
+    if has_examples:
+        if op not in _references:
+            return None
+        return functools.partial(run_beside_reference, batches, call, _references[op][-1])
+    if any(map(callable, call.args)):  # it may be a checkpoint, which reads examples by itself
+        return None
+    for mode, handler in batches:
+        if any(map(handler.tracker.has_other_tag, operands)):
+            spec = OpSpec(name=call.name)
+            return lambda: mode.unseen(handler.work_out, spec, call).out
+    return None
