@@ -41,6 +41,7 @@ nav:
       - routing.md
       - routing-limits.md
       - architectures.md
+      - per-loss.md
       - edges.md
       - holding.md
       - watching.md

@@ -35,6 +35,7 @@ __all__ = [
     "Watcher",
     "ablate",
     "at_forward",
+    "backward",
     "capture",
     "complement",
     "entries",
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
         tap,
     )
     from gradwire.holding import Hold, ablate, freeze, prune
+    from gradwire.per_loss.backward import backward
     from gradwire.region_files import load_region, save_region
     from gradwire.routing import (
         Batch,
@@ -114,7 +116,15 @@ else:
         if name == "rules":
             return import_module("gradwire.rules")
         if name in __all__:
-            for part in ("selection", "holding", "edges", "routing", "watching", "region_files"):
+            for part in (
+                "selection",
+                "holding",
+                "edges",
+                "routing",
+                "per_loss",
+                "watching",
+                "region_files",
+            ):
                 package = import_module(f"gradwire.{part}")
                 if name in package.__all__:
                     return globals().setdefault(name, getattr(package, name))

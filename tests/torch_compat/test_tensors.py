@@ -17,6 +17,7 @@ from gradwire.torch_compat.tensors import (
     is_last_hook,
     is_view,
     mark_as_parameter,
+    muted_hooks,
     reconnect_hooks,
     storage_id,
     version,
@@ -143,3 +144,13 @@ def test_the_last_hook_runs_last():
     x.sum().backward()
     assert ran == [0, 1]
     assert [is_last_hook(x, handle.id) for handle in handles] == [False, True]
+
+
+def test_muted_hooks_come_back_unless_they_were_removed():
+    leaf = torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda grad: 2 * grad)
+    removed = leaf.register_hook(lambda grad: 3 * grad)
+    with muted_hooks([leaf]):
+        assert torch.autograd.grad(leaf * 1, leaf)[0] == 1
+        removed.remove()
+    assert torch.autograd.grad(leaf * 1, leaf)[0] == 2

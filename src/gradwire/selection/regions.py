@@ -230,7 +230,7 @@ class _Masks(RegionSpec):
 class _Rest(RegionSpec):
     def pieces(self, inventory: Inventory) -> Pieces:
         raise SelectionError(
-            "gw.REST stands only by itself, as one of the regions of gw.route. "
+            "gw.REST stands only by itself, as one of the regions of gw.route or gw.backward. "
             "Elsewhere, use gw.complement(region)."
         )
 
@@ -242,7 +242,7 @@ class _Rest(RegionSpec):
 
 
 REST: Final[RegionSpec] = _Rest()
-"""In `route`, every entry that no other region holds."""
+"""In `route` and `backward`, every entry that no other region holds."""
 
 
 class _Complement(RegionSpec):

@@ -1,6 +1,7 @@
 """Tensors: views, version counters, memory, `torch.func` wrappers and hooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -125,9 +126,26 @@ def register_first_hook(tensor: Tensor, hook: Callable[[Tensor], None]) -> Calla
 
 
 def is_last_hook(tensor: Tensor, hook_id: int) -> bool:
-    """Whether the tensor hook with this id runs after all the tensor's others."""
-    hooks = tensor._backward_hooks
-    return bool(hooks) and next(reversed(hooks)) == hook_id  # type: ignore[arg-type]
+    """Whether no other tensor hook runs after the one with this id. None does if it is muted."""
+    hooks: Any = tensor._backward_hooks
+    return bool(hooks) and (next(reversed(hooks)) == hook_id or hooks.get(hook_id) is _muted)
+
+
+def _muted(grad: Tensor | None) -> None:
+    return None
+
+
+@contextmanager
+def muted_hooks(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Keep the tensor hooks that are on these tensors now from running during a block."""
+    saved = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
+    try:
+        for hooks, _ in saved:
+            hooks.update(dict.fromkeys(hooks, _muted))
+        yield
+    finally:
+        for hooks, before in reversed(saved):
+            hooks.update({key: hook for key, hook in before.items() if key in hooks})
 
 
 def reconnect_hooks(tensor: Tensor) -> None:

@@ -1,0 +1,160 @@
+"""Give each region the gradient of its own loss."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.amp import GradScaler
+
+from gradwire.core.arguments import check_flag, check_instance
+from gradwire.core.entries import zeroed
+from gradwire.core.errors import GradwireError, GradwireWarning
+from gradwire.core.shards import is_sharded
+from gradwire.parameter_uses.attachment import tracked_parameters
+from gradwire.per_loss.loss_graph import LossGraph
+from gradwire.per_loss.pairs import LossTargets, resolve_pairs
+from gradwire.selection import Region
+from gradwire.torch_compat.fsdp import is_flattened, is_fsdp_managed
+from gradwire.torch_compat.tensors import muted_hooks
+
+Gradients = dict[Tensor, Tensor]
+"""By parameter."""
+
+
+def backward(
+    model: nn.Module,
+    pairs: Sequence[tuple[Tensor, Region]],
+    *,
+    scaler: GradScaler | None = None,
+    retain_graph: bool = False,
+) -> None:
+    """Add to each region's entries of `.grad` the gradient of that region's loss.
+
+    It costs one backward for each distinct loss, cut short below the last parameter that needs it.
+    Entries in no region get nothing, and a parameter in none keeps its `.grad`. Hooks on parameters
+    run once, on the total, and DDP averages that.
+
+    Args:
+        model: The model whose parameters the regions name, wrapped or not.
+        pairs: Each a scalar loss and a region. Regions may overlap, and then add. `REST` is what no
+            other pair names.
+        scaler: A `GradScaler` with which to scale the losses.
+        retain_graph: Keep the graph for another backward.
+    """
+    if scaler is not None:
+        check_instance(scaler, GradScaler, "gw.backward's scaler")
+    retain_graph = check_flag(retain_graph, "gw.backward's retain_graph")
+    # Only the last pass frees the graph as it goes, so that should be the longest.
+    losses = sorted(resolve_pairs(model, pairs), key=lambda targets: len(targets.entries))
+    _refuse_unreachable(model, losses)
+    graph = LossGraph(model, [loss for loss, _ in pairs])
+    taught = {slot.get(): None for targets in losses for slot in targets.entries}
+    # A loss may be a parameter, and is then in no graph.
+    receivers = {p: None for p in taught if p in graph.parameters or any(p is x for x, _ in pairs)}
+    if dist.is_available() and dist.is_initialized():
+        receivers |= graph.awaited_by_ddp()
+    # Without `find_unused_parameters`, DDP makes zeros for a parameter that has no gradient.
+    averaged_as_is = graph.left_without_gradient_by_ddp()
+    stay_empty = [
+        p for p in receivers if p not in taught and p.grad is None and p not in averaged_as_is
+    ]
+    unreached: list[int] = []
+
+    with torch.enable_grad():
+        roots = [each.loss if scaler is None else scaler.scale(each.loss) for each in losses]
+        compute = functools.partial(_total_gradients, losses, roots, retain_graph, unreached)
+        _deliver(list(receivers), compute, pairs[0][0].device)
+    for parameter in stay_empty:
+        parameter.grad = None
+    for position in unreached if receivers else [each.position for each in losses]:
+        warnings.warn(
+            f"The loss in gw.backward's pairs[{position}] depends on no trainable parameter of its "
+            "region, so it taught nothing.",
+            GradwireWarning,
+            stacklevel=2,
+        )
+
+
+def _refuse_unreachable(model: nn.Module, losses: list[LossTargets]) -> None:
+    routed = tracked_parameters(model)
+    for slot in (slot for targets in losses for slot in targets.entries):
+        if slot.name in routed:
+            raise GradwireError(
+                f"Parameter {slot.name!r} is routed, so gw.backward cannot give it a gradient. "
+                "Remove the router, or leave that parameter out of one of the two."
+            )
+        if is_sharded(slot.get()) or is_flattened(slot.get()) or is_fsdp_managed(slot.places[0][0]):
+            raise GradwireError(
+                f"Parameter {slot.name!r} is sharded, and gw.backward cannot give it a gradient "
+                "under FSDP or tensor parallelism. Use DDP."
+            )
+
+
+def _total_gradients(
+    losses: list[LossTargets], roots: list[Tensor], retain_graph: bool, unreached: list[int]
+) -> Gradients:
+    """Run each loss's pass, and add to `unreached` the position of each that gave nothing."""
+    totals: Gradients = {}
+    for targets, root in zip(losses, roots, strict=True):
+        parameters = [slot.get() for slot in targets.entries]
+        keep = retain_graph or targets is not losses[-1]
+        # `autograd.grad` would run the parameters' hooks on gradients that are not yet masked.
+        with muted_hooks(parameters):
+            grads = list(
+                torch.autograd.grad(root, parameters, retain_graph=keep, allow_unused=True)
+            )
+        if all(grad is None for grad in grads):
+            unreached.append(targets.position)
+        for parameter, masks in zip(
+            reversed(parameters), reversed(targets.entries.values()), strict=True
+        ):
+            grad = grads.pop()  # so that each is freed once it has been masked
+            for mask in masks if grad is not None else ():
+                part = grad if mask.whole else zeroed(grad, ~mask)
+                totals[parameter] = _added(totals[parameter], part) if parameter in totals else part
+    return totals
+
+
+def _added(one: Tensor, other: Tensor) -> Tensor:
+    # Out of place, since autograd may return one tensor for several parameters. PyTorch adds
+    # a sparse tensor to a dense one, but not the other way round.
+    return other + one if one.is_sparse else one + other
+
+
+def _deliver(
+    parameters: list[Tensor], compute: Callable[[], Gradients], device: torch.device
+) -> None:
+    """Run one ordinary backward, in which the parameters get what `compute` returns.
+
+    So PyTorch accumulates as usual, and DDP, holds and watchers see one step.
+    """
+    with ExitStack() as until_done:
+
+        def gradients() -> list[Tensor | None]:
+            totals = compute()
+            # Tensor hooks would be called with `None`, which few expect. DDP hooks the node.
+            until_done.enter_context(muted_hooks([p for p in parameters if p not in totals]))
+            return [totals.get(parameter) for parameter in parameters]
+
+        if parameters:
+            _Delivery.apply(gradients, device, *parameters).backward()
+
+
+class _Delivery(torch.autograd.Function):
+    """A scalar whose gradients with respect to the parameters are what `gradients()` returns."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, gradients: Callable[[], list[Tensor | None]], device: torch.device, *_: Tensor
+    ) -> Tensor:
+        ctx.gradients = gradients
+        return torch.zeros((), device=device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        return None, None, *ctx.gradients()
