@@ -1,17 +1,19 @@
 """Collect the statistics of one backward pass, and reduce them to one table."""
 
 from collections.abc import Collection, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from gradwire.core.shards import is_sharded
 from gradwire.module_io.inplace.shared_outputs import ViewOfBase
 from gradwire.torch_compat.autograd import is_node_of
 from gradwire.torch_compat.tensors import version
 from gradwire.watching import measure
 from gradwire.watching.layers import LayerInfo
-from gradwire.watching.measure import COUNT, NON_FINITE, PEAK, SQUARES, Moments
+from gradwire.watching.measure import COUNT, NON_FINITE, PEAK, SQUARES
 from gradwire.watching.observations import (
     ForwardObservations,
     LayerSide,
@@ -21,39 +23,57 @@ from gradwire.watching.observations import (
 )
 
 
-class BackwardObservations:
-    """The statistics of every gradient that one watched backward has produced so far."""
+class StepTable(NamedTuple):
+    """What one backward comes to. Its tensors are on one device."""
 
-    def __init__(self, scale: Tensor | None) -> None:
+    moments: Tensor
+    """By layer and side."""
+    total_squares: Tensor
+    """The sum of squares of all parameters' gradients, each counted once."""
+    origin: Tensor
+    """The `(layer, side)` of the first non-finite tensor. Meaningless if there is none."""
+    zero_initialized: Tensor | None
+    """By layer, nonzero if a weight is zero and is going to learn. `None` if none was checked."""
+
+
+class BackwardObservations:
+    """Every gradient that one watched backward has produced so far, each as a row of `table`."""
+
+    def __init__(self, scale: Tensor | None, loss: Tensor | None) -> None:
         self.scale = scale
         """The factor that a `GradScaler` put on the loss."""
+        self.loss = loss
+        self.table = measure.MomentTable()
         self.edges: list[Observation] = []
         """The gradients of layers' inputs and outputs."""
         self.parameters: dict[Hashable, Observation] = {}
-        self.unit_peaks: dict[int, Tensor | None] = {}
-        """By layer, each unit's largest output gradient. `None` if no unit's is zero."""
+        """The gradients of the model's parameters. Those outside the watched layers have none."""
+        self.unmeasured: set[str] = set()
+        """The parameters whose gradient came in pieces that could not be added up."""
         self.rows: dict[int, int] = {}
-        """By layer, how many examples or positions those peaks were taken over."""
-        self.zero_initialized: list[tuple[Collection[int], Tensor]] = []
-        self.has_fp16 = self.compiled = self.reached_parameters = False
+        """By layer with units, the number of examples or positions in its output."""
+        self.fp16_outputs: set[int] = set()
+        """The layers whose output's gradient is fp16."""
+        self.has_fp16 = self.has_shards = self.compiled = self.reached_parameters = False
         self.device = torch.device("cpu")
+        self._zero_weights: dict[Hashable, tuple[Tensor, bool]] = {}
         self._clock = 0
         self._graph: Node | None = None
-        self._last: tuple[Tensor, int, list[Node | None], Moments] | None = None
+        self._last: tuple[Tensor, int, Node, int] | None = None
 
     def add_edge(self, layer: LayerInfo, side: LayerSide, grad: Tensor, node: Node) -> None:
         """Add the gradient of a layer's input or output, which is passing through `node`."""
         # A layer's input is usually the previous layer's output, so most gradients come twice.
-        # Reuse the moments only if no other node ran in between: a custom kernel can overwrite
-        # a gradient without bumping its version.
-        last = self._last
-        if last and last[0] is grad and last[1] == version(grad) and node in last[2]:
-            moments = last[3]
+        # Reuse the row only if no other node ran in between: a custom kernel can overwrite a
+        # gradient without bumping its version.
+        last, now = self._last, version(grad)
+        if last and last[0] is grad and last[1] == now and node in _next_nodes(last[2]):
+            row = last[3]
         else:
-            moments = self._measure(grad)
-        self._last = (grad, version(grad), _next_nodes(node), moments)
+            row = self._measure(grad)
+        self._last = (grad, now, node, row)
         self._clock += 1
-        self._add(layer, side, grad, moments, 0)
+        self._add(layer, side, grad, row, 0)
 
     def add_compiled_edge(
         self, layer: LayerInfo, side: LayerSide, grad: Tensor, graph: Node, position: int
@@ -67,60 +87,72 @@ class BackwardObservations:
     def add_parameter(self, key: Hashable, layers: Collection[int], grad: Tensor) -> None:
         """Add a parameter's gradient, in place of any earlier one under the same key."""
         self._clock += 1
-        moments = self._measure(grad)
-        self.parameters[key] = Observation((self._clock, 0), layers, LayerSide.PARAM_GRAD, moments)
+        row = self._measure(grad)
+        self.parameters[key] = Observation((self._clock, 0), layers, LayerSide.PARAM_GRAD, row)
 
     def check_zero_weight(self, key: Hashable, weight: Tensor, routed: bool) -> None:
         """Note whether a weight starts at zero and is going to learn, as LoRA's `B` does.
 
         A routed weight counts without a gradient, since its examples may come in a later batch.
         """
-        _, layers, _, moments = self.parameters[key]
         # FSDP may have freed the weight's memory by now.
         if (values := measure.local_values(weight)[0]).untyped_storage().size():
-            learns = routed or moments[PEAK] != 0
-            self.zero_initialized.append((layers, (values.count_nonzero() == 0) & learns))
+            self._zero_weights[key] = ~values.any(), routed
 
-    def _measure(self, grad: Tensor) -> Moments:
-        if self.device.type == "cpu":
+    def _measure(self, grad: Tensor) -> int:
+        if not grad.is_cpu:
             self.device = grad.device
-        self.has_fp16 |= grad.dtype == torch.float16
-        return measure.moments(grad)
+        if grad.dtype is torch.float16:
+            self.has_fp16 = True
+        if type(grad) is not Tensor and is_sharded(grad):
+            self.has_shards = True
+        return self.table.add(grad)
 
-    def _add(
-        self, layer: LayerInfo, side: LayerSide, grad: Tensor, moments: Moments, order: int
-    ) -> None:
-        self.edges.append(Observation((self._clock, order), (layer.index,), side, moments))
-        if side is LayerSide.GRAD_OUTPUT:
-            self._note_units(layer, grad, moments)
-
-    def _note_units(self, layer: LayerInfo, grad: Tensor, moments: Moments) -> None:
+    def _add(self, layer: LayerInfo, side: LayerSide, grad: Tensor, row: int, order: int) -> None:
         axis, index = layer.unit_axis, layer.index
-        plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.is_nested
-        if axis is None or not plain or not -grad.ndim <= axis < grad.ndim or not grad.numel():
+        self.edges.append(Observation((self._clock, order), (index,), side, row))
+        if side is not LayerSide.GRAD_OUTPUT:
             return
-        peaks = measure.unit_peaks(grad, axis, moments)
-        if index in self.unit_peaks and peaks is not None:  # the layer was called several times
-            before = self.unit_peaks[index]
-            peaks = None if before is None or before.shape != peaks.shape else before + peaks
-        self.unit_peaks[index] = peaks
-        self.rows[index] = self.rows.get(index, 0) + grad.numel() // grad.shape[axis]
+        if grad.dtype is torch.float16:
+            self.fp16_outputs.add(index)
+        plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.is_nested
+        if axis is not None and plain and -grad.ndim <= axis < grad.ndim and grad.numel():
+            self.table.add_units(grad, row, axis, index)
+            self.rows[index] = self.rows.get(index, 0) + grad.numel() // grad.shape[axis]
 
-    def tabulate(self, layers: int, forwards: ForwardObservations) -> tuple[Tensor, Tensor]:
-        """Return the moments by layer and side, and the `(layer, side)` of the first bad tensor.
+    def tabulate(self, layers: int, forwards: ForwardObservations) -> StepTable:
+        """Reduce everything that was added."""
+        values, device = self.table.finish(self.device), self.device
+        seen = in_order([*self.edges, *(s for s in self.parameters.values() if s.layers)])
+        # After the three cells of each layer comes one for the whole model.
+        sources = [s.value for s in seen for _ in s.layers]
+        cells = [3 * layer + s.side for s in seen for layer in s.layers]
+        sources += [s.value for s in self.parameters.values()]
+        cells += [3 * layers] * len(self.parameters)
+        rows, targets = measure.to_device([sources, cells], device)
+        table = values.new_zeros(3 * layers + 1, COUNT + 1)
+        measure.merge_moments(table, targets, values[rows])
+        flags = values[measure.to_device([s.value for s in seen], device), NON_FINITE] > 0
+        return StepTable(
+            table[:-1].view(layers, 3, -1),
+            table[-1, SQUARES],
+            forwards.origin(first_flagged(seen, flags), layers),
+            self._zero_initialized(values, layers),
+        )
 
-        The second is meaningless unless some gradient is non-finite.
-        """
-        seen = in_order([*self.edges, *self.parameters.values()])
-        values = measure.stacked([observation.value for observation in seen], self.device)
-        pairs = [(at, 3 * layer + s.side) for at, s in enumerate(seen) for layer in s.layers]
-        sources, cells = measure.to_device(pairs, self.device).unbind(1)
-        spread = values[sources]
-        table = values.new_zeros(3 * layers, COUNT + 1).index_add_(0, cells, spread)
-        peaks = values.new_zeros(3 * layers).scatter_reduce_(0, cells, spread[:, PEAK], "amax")
-        table[:, PEAK] = torch.where(table[:, SQUARES].isnan(), torch.nan, peaks)
-        origin = first_flagged(seen, values[:, NON_FINITE] > 0)
-        return table.view(layers, 3, -1), forwards.origin(origin, layers)
+    def _zero_initialized(self, values: Tensor, layers: int) -> Tensor | None:
+        found = [
+            (is_zero, (layer, seen.value, routed))
+            for key, (is_zero, routed) in self._zero_weights.items()
+            if (seen := self.parameters.get(key))
+            for layer in seen.layers
+        ]
+        if not found:
+            return None
+        cells, rows, routed = measure.to_device([place for _, place in found], self.device).T
+        learns = (values[rows, PEAK] != 0) | (routed != 0)
+        flags = measure.stacked([is_zero for is_zero, _ in found], self.device) * learns
+        return flags.new_zeros(layers).index_add_(0, cells, flags)
 
 
 def _next_nodes(node: Node) -> list[Node | None]:

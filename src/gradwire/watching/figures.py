@@ -6,7 +6,23 @@ from typing import Literal
 
 from torch import Tensor
 
-Kind = Literal["non_finite", "exploding", "vanishing", "dead_units", "no_gradient"]
+Kind = Literal[
+    "non_finite",
+    "exploding",
+    "vanishing",
+    "dead_units",
+    "no_gradient",
+    "not_in_optimizer",
+    "never_stepped",
+    "not_zeroed",
+    "update_too_large",
+    "update_too_small",
+    "saturated",
+    "underflow",
+]
+
+RECENT = 16
+"""How many of the latest watched steps are kept. Findings about the present look at these."""
 
 SERIES = ("grad_output_norm", "grad_input_norm", "param_grad_norm", "update_ratio")
 """The figures that have a history, in the order in which they are stored."""
@@ -46,7 +62,7 @@ class LayerReport:
         grad_output: The gradient that arrived at its outputs.
         grad_input: The gradient that it sent to its inputs.
         param_grad: The gradient of all of its parameters.
-        update_ratio: The norm of the optimizer's next change to its parameters, over their norm.
+        update_ratio: The norm of its parameters' latest measured update, over their own norm.
         dead_share: The share of its units that got no gradient in the recent steps.
     """
 
@@ -85,10 +101,10 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that is wrong with the gradients.
+    """Something that is wrong with the gradients, or with what the loop does with them.
 
     Attributes:
-        kind: `non_finite`, `exploding`, `vanishing`, `dead_units` or `no_gradient`.
+        kind: Which fault it is, such as `non_finite`, `dead_units` or `not_zeroed`.
         where: The name of the module to look at first.
         evidence: What was measured.
         advice: What to try.
@@ -107,7 +123,7 @@ class Finding:
         return f"{self.evidence} {self.advice}"
 
     def __str__(self) -> str:
-        return f"{self.kind} at {label(self.where)}: {self.message}"
+        return printable(f"{self.kind} at {label(self.where)}: {self.message}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,11 +137,19 @@ class ReportData:
     findings: list[Finding]
     notes: list[str]
     history_steps: list[int]
+    optimizer_steps: int | None = None
+    total_grad_norm: float | None = None
+    total_grad_norm_history: list[float | None] = field(default_factory=list)
 
 
 def label(name: str) -> str:
     """Return a module's name for display."""
-    return name or "(model)"
+    return printable(name) or "(model)"
+
+
+def printable(text: str) -> str:
+    """Escape the control codes, which a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def number(value: float | None) -> str:

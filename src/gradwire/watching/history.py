@@ -5,27 +5,75 @@ from collections import deque
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import pad
 
 from gradwire.watching import measure
 from gradwire.watching.backward_observations import BackwardObservations
 from gradwire.watching.expected_changes import ExpectedChanges
-from gradwire.watching.figures import ABSENT
-from gradwire.watching.layers import LayerInfo, WatchedModule
+from gradwire.watching.figures import ABSENT, RECENT
+from gradwire.watching.layers import LayerInfo
 from gradwire.watching.measure import COUNT, NON_FINITE, PEAK, SQUARES
 from gradwire.watching.observations import ForwardObservations, LayerSide
+from gradwire.watching.optimizers.record import OptimizerRecord, Update
 
-RECENT = 16
-"""How many of the latest watched steps are kept. Findings about the present look at these."""
 SAMPLED = 128
 """How many further steps are kept, spread evenly over the run."""
 
 
 class StepSeries(NamedTuple):
-    """One watched step: its index, and each layer's `SERIES`."""
+    """One watched step: its index, each layer's `SERIES`, the total gradient norm and the loss."""
 
     step: int
     series: Tensor
+    total_norm: Tensor
+    loss: Tensor | None
+
+
+class QuietUnits:
+    """For each unit of each layer, the watched steps since its last gradient, in one vector."""
+
+    def __init__(self) -> None:
+        self.steps = torch.zeros(0, device="cpu")
+        self.places: dict[int, range] = {}
+        self._layout: list[tuple[list[int], int]] = []  # of the last step's peaks
+        self._targets = self._present = self.steps  # for that layout
+
+    def add(self, peaks: list[tuple[list[int], Tensor]], device: torch.device) -> None:
+        """Add one step's `MomentTable.unit_peaks`."""
+        layout = [(layers, rows.shape[1]) for layers, rows in peaks]
+        if layout != self._layout or self.steps.device != device:
+            self._arrange(layout, device)
+        flat = torch.cat([rows.flatten().to(device) for _, rows in peaks]).float()
+        before = self.steps
+        sums = before.new_zeros(len(before) + 1).index_add_(0, self._targets, flat)[:-1]
+        # A NaN is no evidence: a dead unit stays dead, and a live one stays alive.
+        quiet = (sums == 0) | (sums.isnan() & (before >= RECENT))
+        self.steps = torch.where(self._present, (before + 1) * quiet, before)
+
+    def _arrange(self, layout: list[tuple[list[int], int]], device: torch.device) -> None:
+        """Work out where each peak belongs. Those of no layer go to one spare place at the end."""
+        size = len(self.steps)
+        for layers, width in layout:
+            for layer in layers:
+                if layer >= 0 and layer not in self.places:
+                    self.places[layer], size = range(size, size + width), size + width
+        # One step without a gradient is enough for a unit that has never had one.
+        added = (0, size - len(self.steps))
+        self.steps = pad(self.steps.to(device, non_blocking=True), added, value=RECENT - 1)
+        with torch.device("cpu"):
+            targets = torch.cat(
+                [
+                    torch.arange(place.start, place.stop)
+                    if len(place := self.places.get(layer, range(0))) == width
+                    else torch.full((width,), size)
+                    for layers, width in layout
+                    for layer in layers
+                ]
+            )
+            present = torch.zeros(size + 1, dtype=torch.bool).index_fill_(0, targets, True)[:-1]
+        self._targets, self._present = (t.to(device, non_blocking=True) for t in (targets, present))
+        self._layout = layout
 
 
 class History:
@@ -45,8 +93,7 @@ class History:
         self.watched_steps = 0
         self.parameter_steps = 0
         """The number of watched steps in which some parameter got a gradient."""
-        self.updates = 0
-        """The number of optimizer steps that were measured."""
+        self.optimizers = OptimizerRecord()
 
         self.order = list(range(len(layers)))
         """The layers in the order in which they last ran."""
@@ -61,6 +108,11 @@ class History:
         """By trainable parameter, the watched steps since it last got a gradient."""
         self.replaced: list[str] = []
         """The parameters of watched modules that have since left the model."""
+        self.added: list[str] = []
+        """The modules that joined the model later, and are not watched."""
+        self.unmeasured: set[str] = set()
+        """The parameters whose gradient came in pieces, in the last watched step, and was lost."""
+        self.has_shards = False
 
         self.table: Tensor | None = None
         """The last watched step's moments, by layer and side."""
@@ -68,101 +120,123 @@ class History:
         self.sampled: list[StepSeries] = []
         """Every `_stride`-th watched step. The stride doubles whenever this list is full."""
         self._stride = 1
-        self.steps_without_gradient: dict[int, Tensor | None] = {}
-        """By layer and unit, the watched steps since its last gradient. `None` if all are 0."""
+        self.worst: Tensor | None = None
+        """The norms of the finite step with the largest one, flat, then that norm and the step."""
+        self.quiet_units = QuietUnits()
+        self.saturation: deque[tuple[list[int], Tensor]] = deque(maxlen=RECENT)
+        """For each recent step, some layers and the share of their outputs that saturated."""
         self.rows: dict[int, deque[int]] = {}
         """By layer, the number of examples or positions in each recent step."""
         self.zero_initialized = torch.zeros(len(layers), device="cpu")
         """Nonzero for the layers with a weight that started at zero and is going to learn."""
         self.fp16_without_scaler = False
+        self.fp16_outputs: set[int] = set()
+        self.scale: Tensor | None = None
+        """The `GradScaler`'s factor in the last watched step."""
         self.first_non_finite = torch.full((3 + len(layers),), -1, device="cpu")
         """The first non-finite step, the layer and side to blame, then each layer's count."""
         self.non_finite_steps = torch.zeros(2, dtype=torch.int64, device="cpu")
         """Two counts: of real faults, and of overflows that a `GradScaler` handled."""
 
-    def record(self, step: BackwardObservations) -> None:
-        """Add a watched step, without the factor that a `GradScaler` put on its loss."""
+    def record(self, step: BackwardObservations, whole: bool) -> None:
+        """Add a watched step, without the factor that a `GradScaler` put on its loss.
+
+        `whole` tells whether every parameter of the model has been heard, for the total norm.
+        """
         forwards, scale = self.forwards, step.scale
-        table, origin = step.tabulate(len(self.layers), forwards)
-        handled = torch.zeros((), dtype=torch.bool, device=table.device)
+        table, squares, origin, zero_initialized = step.tabulate(len(self.layers), forwards)
+        total_norm = squares.sqrt()
         if scale is not None:
-            scale = scale.to(table)
+            scale = scale.to(table, copy=True)
             table[..., SQUARES] /= scale.square()
             table[..., PEAK] /= scale
-            # The scaler handles it by lowering the scale. That cannot help if the forward was
-            # non-finite, or if the scale is already 1 or less.
-            handled = (origin[1] <= LayerSide.PARAM_GRAD) & (scale > 1)
+            total_norm /= scale
+        if step.unmeasured or not step.parameters or not whole:
+            total_norm.fill_(ABSENT)
+        loss = None if step.loss is None else step.loss.to(table.device)
+        self.table, self.scale, self.unmeasured = table, scale, step.unmeasured
         self.fp16_without_scaler = step.has_fp16 and scale is None
-        self.table = table
-        self._note_non_finite(table, origin, handled)
-        self._note_series(table)
-        self._note_units(step)
+        self.fp16_outputs, self.has_shards = step.fp16_outputs, step.has_shards
+        if zero_initialized is not None:
+            self.zero_initialized = zero_initialized
+        self._note_non_finite(table, origin, loss)
+        self._note_series(table, total_norm, loss)
+        if step.parameters:
+            self.optimizers.note_total_norm(total_norm)
+        if step.table.unit_peaks:
+            self.quiet_units.add(step.table.unit_peaks, table.device)
+        for index, rows in step.rows.items():
+            self.rows.setdefault(index, deque(maxlen=RECENT)).append(rows)
+        if shares := forwards.saturation:
+            self.saturation.append(
+                (list(shares), measure.stacked([*shares.values()], table.device))
+            )
         self._note_order(sorted(forwards.starts, key=forwards.starts.__getitem__))
-        if step.zero_initialized:
-            pairs = [(layer, flag) for layers, flag in step.zero_initialized for layer in layers]
-            flags = measure.stacked([flag for _, flag in pairs], table.device)
-            cells = measure.to_device([layer for layer, _ in pairs], table.device)
-            self.zero_initialized = flags.new_zeros(len(self.layers)).index_add_(0, cells, flags)
         self.watched_steps += 1
         forwards.had_backward = True
 
-    def note_parameters(
-        self, model: nn.Module, members: list[WatchedModule], arrived: set[str] | None
-    ) -> None:
-        """Note which layers should learn, and which of their parameters got no gradient.
+    def add_update(self, step: StepSeries, update: Update, sums: Tensor) -> None:
+        """Write the update ratios into the watched step that they followed."""
+        step.series[:, -1] = update.ratios
+        # Under accumulation, the step that is kept for the charts may be an earlier one.
+        if (kept := self.sampled[-1].series) is not step.series:
+            kept[:, -1] = torch.where(kept[:, -1] == ABSENT, update.ratios.to(kept), kept[:, -1])
+        self.optimizers.add_update(update, sums, step.total_norm)
 
-        `arrived` names those that got one. It is `None` if the backward was not for parameters.
+    def note_parameters(
+        self, found: list[tuple[int, str, Tensor]], present: set[int], arrived: set[str] | None
+    ) -> dict[str, Tensor]:
+        """Note which layers should learn, and return the parameters that should.
+
+        Args:
+            found: The layer, name and tensor of each watched parameter.
+            present: The ids of the model's parameters.
+            arrived: The names that got a gradient. `None` if the backward was not for parameters.
         """
-        found = [(m.layer.index, name, p) for m in members for name, p in m.parameters()]
         free = [(i, n, p) for i, n, p in found if p.requires_grad and n not in self.expected.frozen]
         self.with_parameters = {index for index, _, _ in found}
         self.trainable = {index for index, _, _ in free}
-        if arrived is None:
-            return
-        missed = {name: parameter for _, name, parameter in free if name not in arrived}
-        present = {id(parameter) for parameter in model.parameters()} if missed else set()
-        self.replaced = [name for name, parameter in missed.items() if id(parameter) not in present]
-        self.missing = {
-            name: self.missing.get(name, 0) + 1 if name in missed else 0
-            for _, name, _ in free
-            if name not in self.replaced
-        }
-        self.parameter_steps += 1
+        if arrived is not None:
+            self.replaced = [n for _, n, p in free if n not in arrived and id(p) not in present]
+            self.missing = {
+                name: 0 if name in arrived else self.missing.get(name, 0) + 1
+                for _, name, parameter in free
+                if name in arrived or id(parameter) in present
+            }
+            self.parameter_steps += 1
+        return {name: parameter for _, name, parameter in free}
 
-    def _note_non_finite(self, table: Tensor, origin: Tensor, handled: Tensor) -> None:
+    def _note_non_finite(self, table: Tensor, origin: Tensor, loss: Tensor | None) -> None:
         counts = table[..., NON_FINITE].sum(1).long()
-        bad = counts.any()
-        now = torch.cat([origin.new_full((1,), self.steps), origin, counts])
+        bad, (layer, side) = counts.any(), origin
+        if loss is not None:
+            bad_loss = ~loss.isfinite()
+            # Unless a layer's forward is to blame, or a later layer's backward.
+            own = (side == LayerSide.GRAD_OUTPUT) | (~bad & (side <= LayerSide.PARAM_GRAD))
+            bad, side = bad | bad_loss, side.masked_fill(bad_loss & own, int(LayerSide.LOSS))
+        handled = torch.zeros_like(bad)
+        if self.scale is not None:
+            # The scaler handles it by lowering the scale. That cannot help if the forward was
+            # non-finite, or if the scale is already 1 or less.
+            handled = (side <= LayerSide.PARAM_GRAD) & (self.scale > 1)
+        now = torch.cat([torch.stack([side.new_full((), self.steps), layer, side]), counts])
         first = self.first_non_finite.to(now.device, non_blocking=True)
         self.first_non_finite = torch.where(bad & ~handled & (first[0] < 0), now, first)
         kinds = torch.stack([bad & ~handled, bad & handled])
         self.non_finite_steps = self.non_finite_steps.to(now.device, non_blocking=True) + kinds
 
-    def _note_series(self, table: Tensor) -> None:
+    def _note_series(self, table: Tensor, total_norm: Tensor, loss: Tensor | None) -> None:
         norms = torch.where(table[..., COUNT] > 0, table[..., SQUARES].sqrt(), ABSENT)
-        entry = StepSeries(self.steps, torch.nn.functional.pad(norms, (0, 1), value=ABSENT))
+        entry = StepSeries(self.steps, pad(norms, (0, 1), value=ABSENT), total_norm, loss)
         self.recent.append(entry)
         if self.watched_steps % self._stride == 0:
             self.sampled.append(entry)
             if len(self.sampled) > SAMPLED:
                 self.sampled, self._stride = self.sampled[::2], 2 * self._stride
-
-    def _note_units(self, step: BackwardObservations) -> None:
-        for index, peaks in step.unit_peaks.items():
-            before, rows = (
-                self.steps_without_gradient.get(index),
-                self.rows.setdefault(index, deque(maxlen=RECENT)),
-            )
-            if peaks is None:
-                self.steps_without_gradient[index] = None
-            elif before is None or before.shape != peaks.shape:
-                self.steps_without_gradient[index] = (peaks == 0).long()
-            else:
-                before = before.to(peaks.device)
-                # A NaN is no evidence: a dead unit stays dead, and a live one stays alive.
-                still = (peaks == 0) | (peaks.isnan() & (before >= len(rows)))
-                self.steps_without_gradient[index] = (before + 1) * still
-            rows.append(step.rows[index])
+        largest = norms.amax().nan_to_num(nan=ABSENT, posinf=ABSENT)
+        now = torch.cat([norms.flatten(), largest[None], largest.new_full((1,), self.steps)])
+        worst = now if self.worst is None else self.worst.to(now)
+        self.worst = torch.where(largest > worst[-2], now, worst)
 
     def _note_order(self, ran: list[int]) -> None:
         """Reorder the layers as they ran. One that did not run stays after its old predecessor."""

@@ -1,15 +1,16 @@
 """Which modules are watched, and what is known of each without running it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from gradwire.core.names import join, named_modules
 from gradwire.selection import Where, select
 from gradwire.torch_compat.modules import own_children, own_parameters
 
+_RANGES = {nn.Tanh: (0.0, 1.0), nn.Sigmoid: (0.5, 0.5)}
 _CHANNELS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm)
 
 
@@ -24,6 +25,8 @@ class LayerInfo:
     """The axis of the output that counts the layer's units, if it has any."""
     activation: bool
     """Whether it is one of `torch.nn`'s activation functions."""
+    output_range: tuple[float, float] | None
+    """For a tanh or a sigmoid, the centre of its outputs and their greatest distance from it."""
 
     def contains(self, name: str) -> bool:
         """Whether the module or parameter of that name is this layer or lies inside it."""
@@ -40,18 +43,58 @@ class WatchedModule:
 
     def __init__(self, index: int, name: str, module: nn.Module) -> None:
         activation = type(module).__module__ == nn.ReLU.__module__
-        self.layer = LayerInfo(index, name, type(module).__name__, _unit_axis(module), activation)
+        kind = type(module)
+        self.layer = LayerInfo(
+            index, name, kind.__name__, _unit_axis(module), activation, _RANGES.get(kind)
+        )
         self.module = module
-        self._owners = [(n, m) for n, m in named_modules(module, name) if _has_own_parameters(m)]
-        self.has_parameters = bool(self._owners)
+        self.find_owners()
         self.has_forward = _has_forward(module)  # a `ParameterList` has none
 
-    def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the parameters that are in place now, by their names in the model."""
-        for prefix, owner in self._owners:
-            for attribute, tensor in own_parameters(owner).items():
-                if tensor is not None and not nn.parameter.is_lazy(tensor):
-                    yield join(prefix, attribute), tensor
+    def find_owners(self) -> None:
+        """Find the submodules that hold parameters. Call it again when the model has changed."""
+        modules = named_modules(self.module, self.layer.name)
+        self._owners = [(join(n, ""), m) for n, m in modules if _has_own_parameters(m)]
+        self.has_parameters = bool(self._owners)
+
+    def parameters(self) -> list[tuple[str, Tensor]]:
+        """Return the parameters that are in place now, by their names in the model."""
+        return [
+            (prefix + attribute, tensor)
+            for prefix, owner in self._owners
+            for attribute, tensor in own_parameters(owner).items()
+            if tensor is not None and (type(tensor) is nn.Parameter or not is_lazy(tensor))
+        ]
+
+
+class WatchedModel(WatchedModule):
+    """The whole model, whose gradient's norm is reported whichever layers are watched."""
+
+    def __init__(self, model: nn.Module, members: list[WatchedModule]) -> None:
+        super().__init__(-1, "", model)
+        self.members = members
+        self._modules = list(model.modules())
+        self._children = self._list_children()
+        self._at_first = {id(module): module for module in self._modules}
+
+    def _list_children(self) -> list[nn.Module | None]:
+        return [child for module in self._modules for child in own_children(module).values()]
+
+    def follow_changes(self) -> bool:
+        """If a module was added, replaced or removed, find the parameters anew and return True."""
+        if self._list_children() == self._children:
+            return False
+        self._modules = list(self.module.modules())
+        self._children = self._list_children()
+        for member in (self, *self.members):
+            member.find_owners()
+        return True
+
+    def added_modules(self) -> list[str]:
+        """Name the modules with parameters that came later, and lie in no watched layer."""
+        inside = {id(owner) for member in self.members for _, owner in member._owners}
+        known = inside | self._at_first.keys()
+        return [prefix[:-1] for prefix, owner in self._owners if id(owner) not in known]
 
 
 def watched_modules(model: nn.Module, where: Where | None) -> list[WatchedModule]:

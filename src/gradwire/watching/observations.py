@@ -21,6 +21,7 @@ class LayerSide(IntEnum):
     PARAM_GRAD = 2
     INPUT = 3
     OUTPUT = 4
+    LOSS = 5
 
 
 Time = tuple[int, int]
@@ -28,7 +29,7 @@ Time = tuple[int, int]
 
 
 class Observation(NamedTuple):
-    """One tensor of some layers. `value` is a gradient's moments, or a forward tensor's sum."""
+    """One tensor of some layers. `value` is a gradient's row, or a forward tensor's sum."""
 
     time: Time
     layers: Collection[int]
@@ -44,8 +45,9 @@ def in_order(observations: Collection[Observation]) -> list[Observation]:
 def first_flagged(seen: Sequence[Observation], flags: Tensor) -> Tensor:
     """Return the `(layer, side)` of the first observation whose flag is set."""
     # Of the layers that hold one parameter, the last is the innermost.
-    places = measure.to_device([(max(s.layers), int(s.side)) for s in seen], flags.device)
-    return places.index_select(0, flags.to(torch.uint8).argmax(0, keepdim=True))[0]
+    places = [[max(s.layers) for s in seen], [int(s.side) for s in seen]]
+    first = flags.to(torch.uint8).argmax(0, keepdim=True)
+    return measure.to_device(places, flags.device).index_select(1, first)[:, 0]
 
 
 class ForwardObservations:
@@ -54,6 +56,8 @@ class ForwardObservations:
     def __init__(self) -> None:
         self.starts: dict[int, Time] = {}
         self.sums: deque[Observation] = deque(maxlen=_FORWARD_LIMIT)
+        self.saturation: dict[int, Tensor] = {}
+        """By tanh or sigmoid layer, the share of its last output that lay in a flat part."""
         self.had_backward = False
 
     def origin(self, backward: Tensor, layers: int) -> Tensor:
@@ -80,7 +84,7 @@ class ForwardObservations:
     def unfinished(self) -> tuple[int, LayerSide] | None:
         """If the last forward ended in NaN and has had no backward, return where that began."""
         seen = [] if self.had_backward else in_order(self.sums.copy())
-        if not seen or not seen[-1].value.isnan():
+        if not seen or seen[-1].value.is_meta or not seen[-1].value.isnan():
             return None
         sums = torch.tensor([float(observation.value) for observation in seen], dtype=torch.float64)
         layer, side = _start_of_fault(seen, sums, sums.isnan()).tolist()

@@ -1,15 +1,15 @@
 """Hook parameters to see the gradient of one backward, without what `.grad` has accumulated."""
 
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from gradwire.core.shards import is_sharded
 from gradwire.torch_compat.function_modes import no_torch_function
 from gradwire.torch_compat.tensors import is_last_hook, reconnect_hooks
-from gradwire.watching.layers import WatchedModule
+from gradwire.watching.layers import WatchedModel, WatchedModule
 
 Deliver = Callable[["GradientListener", Tensor], None]
 
@@ -18,7 +18,8 @@ class GradientListener:
     """The hook on one parameter. A tied one has several names, and is in several layers."""
 
     def __init__(self, tensor: Tensor, deliver: Deliver) -> None:
-        self.tensor, self.deliver = weakref.ref(tensor), deliver
+        # Not a weak reference: `torch.utils.swap_tensors` refuses a tensor that has one.
+        self.tensor, self.deliver = tensor, deliver
         self.layers: set[int] = set()
         self.names: set[str] = set()
         self.handle: RemovableHandle | None = None
@@ -30,8 +31,9 @@ class GradientListener:
         self.running_sum: Tensor | None = None
         self.pieces, self.grad_was_none = 0, False
 
-    def hook(self, tensor: Tensor) -> None:
+    def hook(self) -> None:
         """Register as the tensor's last hook, to see the gradient after the others' changes."""
+        tensor = self.tensor
         if self.handle is None or not is_last_hook(tensor, self.handle.id):
             self.unhook()
             self.handle = tensor.register_hook(unserializable_hook(lambda grad: self._arrive(grad)))
@@ -54,8 +56,7 @@ class GradientListener:
         every first piece would double the gradients' memory. So a sum is kept only for a parameter
         that has come in pieces before, or in the first step if `.grad` cannot stand in for it.
         """
-        tensor = self.tensor()
-        accumulated = None if tensor is None else tensor.grad
+        accumulated = self.tensor.grad
         self.pieces += 1
         if self.pieces == 1:
             self.grad_was_none, whole = accumulated is None, piece
@@ -74,30 +75,57 @@ class GradientListener:
 
 
 class GradientListeners:
-    """Keeps a hook on whichever tensors are the watched layers' parameters."""
+    """Keeps a hook on whichever tensors are the model's parameters."""
 
-    def __init__(self, members: list[WatchedModule], deliver: Deliver) -> None:
-        self.members, self.deliver = members, deliver
+    def __init__(self, model: WatchedModel, deliver: Deliver) -> None:
+        self.model, self.deliver = model, deliver
+        self.members = [*model.members, model]
         self.by_id: dict[int, GradientListener] = {}
+        self.any_watched = False
+        """Whether a watched layer has a trainable parameter."""
 
     def check(self, member: WatchedModule) -> None:
         """Hook again if the layer has a new tensor, as it has once FSDP gathers its shards."""
         with no_torch_function():
-            if any(self._listener_of(tensor) is None for _, tensor in _trainable(member)):
-                self.refresh(reorder=False)
+            for name, tensor in member.parameters():
+                if id(tensor) not in self.by_id and _is_trainable(tensor):
+                    self._drop([each for each in self.by_id.values() if name in each.names])
+                    self.refresh(reorder=False)
 
     def refresh(self, reorder: bool = True) -> None:
         """Hook every trainable parameter. `reorder` moves our hooks last: unsafe inside a hook."""
-        self.by_id = {key: each for key, each in self.by_id.items() if each.tensor() is not None}
-        for member in self.members:
-            for name, tensor in _trainable(member):
-                listener = self._listener_of(tensor)
-                if listener is None:
-                    listener = self.by_id[id(tensor)] = GradientListener(tensor, self.deliver)
-                if reorder or listener.handle is None:
-                    listener.hook(tensor)
-                listener.layers.add(member.layer.index)
-                listener.names.add(name)
+        by_id, new = self.by_id, False
+        for name, tensor in self.model.parameters() if self.members else ():
+            if (listener := by_id.get(id(tensor))) is None or name not in listener.names:
+                new = new or _is_trainable(tensor)
+            elif reorder and tensor.requires_grad:
+                listener.hook()
+        for member in self.members if new else ():
+            for name, tensor in member.parameters():
+                if _is_trainable(tensor):
+                    self._add(member, name, tensor)
+
+    def _add(self, member: WatchedModule, name: str, tensor: Tensor) -> None:
+        if (listener := self.by_id.get(id(tensor))) is None:
+            listener = self.by_id[id(tensor)] = GradientListener(tensor, self.deliver)
+            listener.hook()
+        listener.names.add(name)
+        if member is not self.model:
+            listener.layers.add(member.layer.index)
+            self.any_watched = True
+
+    def drop_replaced(self) -> None:
+        """Let go of the tensors that have left the model and got no gradient.
+
+        FSDP's gathered parameters leave it after each backward, and come back.
+        """
+        if idle := [each for each in self.by_id.values() if not each.arrived]:
+            present = {id(tensor) for _, tensor in self.model.parameters()}
+            self._drop([each for each in idle if id(each.tensor) not in present])
+
+    def _drop(self, listeners: list[GradientListener]) -> None:
+        for listener in listeners:
+            self.by_id.pop(id(listener.tensor)).unhook()
 
     def start_step(self) -> None:
         """Forget the pieces of the last gradients."""
@@ -113,20 +141,17 @@ class GradientListeners:
 
     def sharded(self) -> bool:
         """Whether any parameter is split across ranks."""
-        tensors = (listener.tensor() for listener in self.by_id.values())
-        return any(tensor is not None and is_sharded(tensor) for tensor in tensors)
+        return any(
+            type(each.tensor) is not Parameter and is_sharded(each.tensor)
+            for each in self.by_id.values()
+        )
 
     def remove(self) -> None:
         """Remove every hook, for good."""
-        for listener in self.by_id.values():
-            listener.unhook()
-        self.by_id, self.members = {}, []
-
-    def _listener_of(self, tensor: Tensor) -> GradientListener | None:
-        listener = self.by_id.get(id(tensor))
-        return listener if listener is not None and listener.tensor() is tensor else None
+        self._drop(list(self.by_id.values()))
+        self.members = []
 
 
-def _trainable(member: WatchedModule) -> Iterable[tuple[str, Tensor]]:
+def _is_trainable(tensor: Tensor) -> bool:
     # During a call with a `params=` rule, the module holds non-leaf aliases of its parameters.
-    return ((n, t) for n, t in member.parameters() if t.requires_grad and t.is_leaf)
+    return tensor.requires_grad and tensor.is_leaf

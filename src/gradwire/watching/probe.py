@@ -148,7 +148,10 @@ def _define_operator() -> torch.library.Library:
     library = torch.library.Library("gradwire_watch", "DEF")
     library.define("report(Tensor grad, Tensor total, Tensor key, int side, int at) -> Tensor")
     library.impl("report", _report, "CompositeExplicitAutograd")
-    library.impl("report", lambda grad, total, key, *_: torch.zeros_like(key), "Meta")
+    # Not a Meta kernel, which would refuse a gradient on an accelerator beside a key on the CPU.
+    torch.library.register_fake(
+        "gradwire_watch::report", lambda grad, total, key, *_: torch.zeros_like(key), lib=library
+    )
     return library
 
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwire.core import entries
 from gradwire.core.entry_mask import EntryMask
@@ -18,19 +18,24 @@ from gradwire.torch_compat.autograd import (
     node_number,
     running_node,
 )
+from gradwire.torch_compat.fsdp import is_fsdp_managed
 from gradwire.torch_compat.function_modes import no_torch_dispatch, no_torch_function
 from gradwire.torch_compat.tensors import is_func_wrapped, version
 from gradwire.watching import measure
+from gradwire.watching.alerts import Alerts
+from gradwire.watching.backward_calls import after_return, running_loss
 from gradwire.watching.backward_observations import BackwardObservations
 from gradwire.watching.expected_changes import ChangeCollector
+from gradwire.watching.figures import RECENT
 from gradwire.watching.graph_walk import GraphWalk
-from gradwire.watching.history import RECENT, History
-from gradwire.watching.layers import WatchedModule
+from gradwire.watching.history import History
+from gradwire.watching.layers import WatchedModel, WatchedModule
 from gradwire.watching.observations import ForwardObservations, LayerSide, Observation, Time
+from gradwire.watching.optimizers.observer import OptimizerObserver
 from gradwire.watching.parameter_hooks import GradientListener, GradientListeners
-from gradwire.watching.updates import UpdateMeter
 
 _FORWARD_SIDE = {LayerSide.GRAD_OUTPUT: LayerSide.OUTPUT, LayerSide.GRAD_INPUT: LayerSide.INPUT}
+_FLAT = 0.975  # beyond this share of its range, a tanh or sigmoid has under 5% of its best slope
 
 WeakRef = Callable[[], object]
 
@@ -42,13 +47,15 @@ def _dead_ref() -> None:
 class StepRecorder:
     """Decides which steps are watched, and writes those into the history."""
 
-    def __init__(self, model: nn.Module, members: list[WatchedModule], history: History) -> None:
-        self.model, self.members, self.history = model, members, history
+    def __init__(
+        self, model: WatchedModel, history: History, updates: bool, alerts: Alerts | None
+    ) -> None:
+        self.model, self.history, self.alerts = model, history, alerts
         self.scaler: torch.amp.GradScaler | None = None
-        self.updates: UpdateMeter | None = None  # kept alive here while the model is watched
-        self.listeners = GradientListeners(members, self._on_parameter_gradient)
+        self.optimizers = OptimizerObserver(model, history, updates)
+        self.listeners = GradientListeners(model, self._on_parameter_gradient)
         self.active = True
-        self._changes = ChangeCollector(model, members, history.expected)
+        self._changes = ChangeCollector(model.module, model.members, history.expected)
         self._due = True  # whether the next backward is to be watched
         self._skipped_a_forward = self._watching_one_more = False
 
@@ -58,6 +65,7 @@ class StepRecorder:
 
         self._backward: WeakRef = _dead_ref  # alive while the backward runs
         self._step: BackwardObservations | None = None  # None unless that backward is watched
+        self._reached_layers = False  # whether that backward has reached a watched layer
         self._walk = GraphWalk(history)
         self._held: dict[str, EntryMask] = {}
         self._thread: int | None = None  # of that backward, if it began on the CPU
@@ -65,8 +73,9 @@ class StepRecorder:
 
     def wants_forward(self) -> bool:
         """Whether a call that starts now should get hooks on its inputs and outputs."""
+        self.optimizers.finish_update()
         # With no parameter hooks, only those hooks can count the steps that are not watched.
-        if self._due or not self.listeners.by_id:
+        if self._due or not self.listeners.any_watched:
             return True
         self._skipped_a_forward = True
         return False
@@ -79,6 +88,7 @@ class StepRecorder:
         elif self._due:
             if history.forwards.had_backward or not history.forwards.starts:
                 history.forwards = ForwardObservations()
+                self._follow_model()
                 self._changes.note_rules_and_holds()
             history.forwards.starts.setdefault(member.layer.index, self._now())
             if OPEN.batches and OPEN.batches[-1] is not self._last_batch():
@@ -88,13 +98,16 @@ class StepRecorder:
 
     def on_values(self, member: WatchedModule, side: LayerSide, tensors: Sequence[Tensor]) -> None:
         """Sum a layer's inputs or outputs, to trace a non-finite gradient back to the forward."""
-        with no_torch_function():
+        layer, forwards = member.layer, self.history.forwards
+        with no_torch_function(), no_torch_dispatch():
             for tensor in tensors if self._due else ():
                 if type(tensor) is Tensor and tensor.is_floating_point() and self._is_new(tensor):
-                    with no_torch_dispatch():
-                        total = measure.total(tensor)
-                    observation = Observation(self._now(), (member.layer.index,), side, total)
-                    self.history.forwards.sums.append(observation)
+                    total = measure.total(tensor)
+                    forwards.sums.append(Observation(self._now(), (layer.index,), side, total))
+                    if layer.output_range and side is LayerSide.OUTPUT and tensor.numel():
+                        centre, reach = layer.output_range
+                        share = measure.share_beyond(tensor, centre, _FLAT * reach)
+                        forwards.saturation[layer.index] = share
 
     def on_gradient(self, member: WatchedModule, side: LayerSide, grad: Tensor) -> None:
         """Measure the gradient of a layer's input or output."""
@@ -127,25 +140,35 @@ class StepRecorder:
             forwards.sums.append(Observation(time, (index,), _FORWARD_SIDE[side], total.clone()))
 
     def _on_parameter_gradient(self, listener: GradientListener, piece: Tensor) -> None:
-        with self.history.lock:
-            if (step := self._watched_step(piece, in_tensor_hook=True)) is not None:
-                with no_torch_function(), torch.no_grad():
-                    self._add_parameter(step, listener, piece)
+        with self.history.lock, no_torch_function():
+            step = self._watched_step(piece, in_tensor_hook=True, in_layer=bool(listener.layers))
+            if step is not None:
+                self._add_parameter(
+                    step, listener, piece.detach() if piece.requires_grad else piece
+                )
 
     def _add_parameter(
         self, step: BackwardObservations, listener: GradientListener, piece: Tensor
     ) -> None:
-        step.reached_parameters = True
+        step.reached_parameters |= bool(listener.layers)
         first, names = not self.history.parameter_steps, listener.names
         if (grad := listener.add_piece(piece, first)) is None:
             step.parameters.pop(listener, None)
+            step.unmeasured.add(min(names))
             return
-        if held := [self._held[name] for name in names if name in self._held]:
+        if self._held and (held := [self._held[name] for name in names if name in self._held]):
             grad = entries.zeroed(grad, held[0])
         step.add_parameter(listener, listener.layers, grad)
-        weight = listener.tensor() if first else None
-        if weight is not None and not any("bias" in name.rpartition(".")[2] for name in names):
-            step.check_zero_weight(listener, weight, bool(names & self.history.expected.routed))
+        if first and not any("bias" in name.rpartition(".")[2] for name in names):
+            routed = bool(names & self.history.expected.routed)
+            step.check_zero_weight(listener, listener.tensor, routed)
+
+    def _follow_model(self) -> None:
+        if self.model.follow_changes():
+            self.history.added = self.model.added_modules()
+            self._changes = ChangeCollector(
+                self.model.module, self.model.members, self.history.expected
+            )
 
     def _now(self) -> Time:
         # Autograd numbers its nodes in order. Eager times are even, so that they sort just before
@@ -164,7 +187,7 @@ class StepRecorder:
         return True
 
     def _watched_step(
-        self, grad: Tensor, in_tensor_hook: bool = False
+        self, grad: Tensor, in_tensor_hook: bool = False, in_layer: bool = True
     ) -> BackwardObservations | None:
         """Return the running backward's step, if it is watched. Its first gradient starts it."""
         if not self.active or is_func_wrapped(grad) or self._is_concurrent(grad):
@@ -172,16 +195,28 @@ class StepRecorder:
         if self._backward() is None:  # the last backward is over, or has raised
             self._backward = OutermostBackwardEnd.schedule(self._finish_step)
             self._thread = threading.get_ident() if grad.is_cpu else None
-            self._step = BackwardObservations(scale_of(self.scaler)) if self._due else None
+            self._step, self._reached_layers = None, False
+            self.optimizers.before_backward()
             if self._due:
-                self._walk = GraphWalk(self.history)
-                self.listeners.refresh(reorder=not in_tensor_hook)
-                self.listeners.start_step()
-                # Under FSDP, a hold masks the gradient only after our hook has seen it.
-                self._held = self._changes.held_entries() if self.listeners.sharded() else {}
-                if not self.history.parameter_steps:
-                    self._changes.note_routes(compiled=False)
+                self._start_step(in_tensor_hook)
+        if in_layer:
+            self._reached_layers = True
         return self._step
+
+    def _start_step(self, in_tensor_hook: bool) -> None:
+        scale, loss = scale_of(self.scaler), running_loss()
+        if loss is not None:
+            # An fp16 loss may overflow from the scale alone.
+            overflows = scale is not None and loss.dtype is torch.float16
+            loss = None if overflows else measure.local_values(loss)[0].sum()
+        self._step, self._walk = BackwardObservations(scale, loss), GraphWalk(self.history)
+        self._follow_model()
+        self.listeners.refresh(reorder=not in_tensor_hook)
+        self.listeners.start_step()
+        # Under FSDP, a hold masks the gradient only after our hook has seen it.
+        self._held = self._changes.held_entries() if self.listeners.sharded() else {}
+        if not self.history.parameter_steps:
+            self._changes.note_routes(compiled=False)
 
     def _is_concurrent(self, grad: Tensor) -> bool:
         """Whether another thread's backward was already running. This one is then only counted."""
@@ -200,17 +235,24 @@ class StepRecorder:
         with self.history.lock, no_torch_function(), torch.no_grad():
             step, self._step, self._backward = self._step, None, _dead_ref
             self._walk = GraphWalk(self.history)  # the old one keeps the graph alive
+            if not self._reached_layers:
+                return
             still_due = self._due
             # If the forward ran before this step was due, it has no hooks. Watch the next instead.
-            if step and (step.edges or (step.parameters and not self._skipped_a_forward)):
+            measured = step and any(seen.layers for seen in step.parameters.values())
+            if step and not (step.edges or (measured and not self._skipped_a_forward)):
+                step = None
+            if step:
                 self._record(step)
                 # A backward for the inputs alone, as in a gradient penalty, is usually followed
                 # by the real one. Watch that too, but only one.
-                inputs_only = bool(self.listeners.by_id) and not step.reached_parameters
+                inputs_only = self.listeners.any_watched and not step.reached_parameters
                 still_due = self._watching_one_more = inputs_only and not self._watching_one_more
             self._count_step(still_due)
             if self._due:
                 self.listeners.refresh()
+        if step and self.alerts:
+            after_return(self.alerts.after_step)
 
     def _count_step(self, still_due: bool) -> None:
         with self.history.lock:
@@ -219,10 +261,18 @@ class StepRecorder:
 
     def _record(self, step: BackwardObservations) -> None:
         history = self.history
-        history.record(step)
+        found = [(m.layer.index, name, p) for m in self.model.members for name, p in m.parameters()]
+        present = {id(parameter) for _, parameter in self.model.parameters()}
+        # FSDP gathers a parameter only for its module's call, which is seen only if it is watched.
+        whole = present <= {id(p) for _, _, p in found} or not is_fsdp_managed(self.model.module)
+        history.record(step, whole)
         self._changes.note_rules_and_holds()
         if step.compiled and (history.watched_steps - 1) % RECENT == 0:
             self._changes.note_routes(compiled=True)
-        arrived = self.listeners.take_arrivals() if step.reached_parameters else None
-        history.note_parameters(self.model, self.members, arrived)
+        arrived = None
+        if step.reached_parameters:
+            self.listeners.drop_replaced()
+            arrived = self.listeners.take_arrivals()
+        trainable = history.note_parameters(found, present, arrived)
+        self.optimizers.after_backward({name for _, name, _ in found}, trainable, arrived or ())
         self.listeners.start_step()

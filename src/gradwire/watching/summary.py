@@ -3,9 +3,12 @@
 import math
 
 import torch
+from torch import Tensor
 
-from gradwire.watching.figures import ABSENT, GradientStats, LayerReport, counted
+from gradwire.watching import measure
+from gradwire.watching.figures import ABSENT, RECENT, GradientStats, LayerReport, counted
 from gradwire.watching.findings import Evidence, find
+from gradwire.watching.findings.evidence import MASKED_LABELS
 from gradwire.watching.findings.non_finite import in_last_forward
 from gradwire.watching.history import History
 from gradwire.watching.report import Report
@@ -14,23 +17,31 @@ from gradwire.watching.report import Report
 def summarize(history: History) -> Report:
     """Return the report of what the history holds now."""
     with history.lock, torch.device("cpu"):
-        if history.table is None:
-            return Report(history.model, history.steps, None, {}, in_last_forward(history), [], [])
-        entries = dict(
-            sorted({e.step: e.series for e in (*history.sampled, *history.recent)}.items())
-        )
-        steps = list(entries)
-        series = torch.stack([series.cpu().double() for series in entries.values()])
+        model, optimizer_steps = history.model, history.optimizers.steps
+        if history.table is None or history.table.is_meta:  # a meta tensor has no values
+            findings = in_last_forward(history)
+            return Report(model, history.steps, None, {}, findings, [], [], optimizer_steps)
+        entries = {entry.step: entry for entry in (*history.sampled, *history.recent)}
+        steps = sorted(entries)
+        series = _on_cpu([entries[step].series for step in steps])
         # Show the evenly spaced steps, and the last one.
         shown = sorted({*(entry.step for entry in history.sampled), steps[-1]})
         shown_series = series[[steps.index(step) for step in shown]]
-        table, updates = history.table.tolist(), series[-1, :, -1].tolist()
+        totals = [
+            _figure(total) for total in _on_cpu([entries[s].total_norm for s in shown]).tolist()
+        ]
+        measured = [update.ratios for update in history.optimizers.updates]
+        ratios = _on_cpu(measured or [series[-1, :, -1]])
+        # With accumulation, or two optimizers, a layer's latest update may be an earlier one.
+        latest = (ratios != ABSENT).cumsum(0).argmax(0, keepdim=True)
+        table, updates = history.table.tolist(), ratios.gather(0, latest)[0].tolist()
+        dead_units = (history.quiet_units.steps >= RECENT).tolist()
         layers = {}
         for layer in (history.layers[index] for index in history.order):
             index = layer.index
             output, given, parameters = map(_stats, table[index])
-            update = None if updates[index] == ABSENT else updates[index]
-            dead = _dead_share(history, index)
+            update, units = _figure(updates[index]), history.quiet_units.places.get(index)
+            dead = sum(dead_units[units.start : units.stop]) / len(units) if units else None
             layers[layer.name] = LayerReport(
                 layer.name,
                 layer.type,
@@ -41,10 +52,28 @@ def summarize(history: History) -> Report:
                 dead,
                 shown_series[:, index],
             )
-        findings = find(Evidence(history, layers, steps, series))
+        findings = find(Evidence(history, layers, steps, series, ratios))
         return Report(
-            history.model, history.steps, steps[-1], layers, findings, _notes(history), shown
+            model=model,
+            steps=history.steps,
+            step=steps[-1],
+            layers=layers,
+            findings=findings,
+            notes=_notes(history),
+            history_steps=shown,
+            optimizer_steps=optimizer_steps,
+            total_grad_norm=totals[-1],
+            total_grad_norm_history=totals,
         )
+
+
+def _on_cpu(tensors: list[Tensor]) -> Tensor:
+    """Stack tensors, and copy them to the CPU in one go."""
+    return measure.stacked(tensors, tensors[-1].device).cpu().double()
+
+
+def _figure(value: float) -> float | None:
+    return None if value == ABSENT else value
 
 
 def _stats(moments: list[float]) -> GradientStats | None:
@@ -54,15 +83,6 @@ def _stats(moments: list[float]) -> GradientStats | None:
     norm = math.sqrt(squares)
     return GradientStats(
         norm, norm / math.sqrt(count), peak, zeros / count, round(non_finite), round(count)
-    )
-
-
-def _dead_share(history: History, index: int) -> float | None:
-    if index not in history.steps_without_gradient:
-        return None
-    quiet = history.steps_without_gradient[index]
-    return (
-        0.0 if quiet is None else (quiet >= len(history.rows[index])).cpu().double().mean().item()
     )
 
 
@@ -78,6 +98,24 @@ def _notes(history: History) -> list[str]:
             f"The module that held '{history.replaced[0]}' has left the model, and whatever took "
             "its place is not watched. Call gw.watch after changing the model."
         )
+    elif history.added:
+        notes.append(
+            f"'{history.added[0]}' joined the model later, and counts only in the total norm. "
+            "Call gw.watch after changing the model."
+        )
+    if history.unmeasured:
+        notes.append(
+            f"The gradient of '{min(history.unmeasured)}' came in pieces for the first time, from "
+            "reentrant checkpoints. It is missing from this step's figures, and will be in the next."
+        )
+    if history.has_shards:
+        notes.append(
+            "Some gradients are split across ranks, as under tensor parallelism. Their figures "
+            "describe only this rank's part."
+        )
+    losses = [entry.loss for entry in history.recent if entry.loss is not None]
+    if zeros := int((_on_cpu(losses) == 0).sum()) if losses else 0:
+        notes.append(f"The loss was exactly 0 in {counted(zeros, 'recent step')}. {MASKED_LABELS}")
     if history.fp16_without_scaler:
         notes.append(
             "Some gradients are fp16. If a GradScaler scales the loss, pass it as scaler=, or the "

@@ -5,17 +5,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradwire.core.errors import GradwireError
+from gradwire.core.arguments import bad_argument, brief, check_flag, check_int
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
+from gradwire.core.optimizer_hooks import observe_steps
 from gradwire.selection import Where
+from gradwire.watching.alerts import Alerts, OnFinding, check_on_finding
+from gradwire.watching.backward_calls import see_backward_calls
 from gradwire.watching.history import History
-from gradwire.watching.layers import watched_modules
+from gradwire.watching.layers import WatchedModel, watched_modules
 from gradwire.watching.probe import LayerProbe
 from gradwire.watching.recorder import StepRecorder
 from gradwire.watching.report import Report
 from gradwire.watching.summary import summarize
-from gradwire.watching.updates import UpdateMeter
 
 
 class Watcher(Handle):
@@ -28,14 +30,17 @@ class Watcher(Handle):
         every: int,
         scaler: torch.amp.GradScaler | None,
         updates: bool,
+        on_finding: OnFinding = None,
     ) -> None:
         super().__init__()
-        if isinstance(every, bool) or not isinstance(every, int) or every < 1:
-            raise GradwireError(f"every={every!r} is not a count of steps. Pass 1 or more.")
+        every, updates = check_every(every), check_flag(updates, "updates=")
+        check_on_finding(on_finding)
         model = unwrap(model)
         watched = watched_modules(model, where)
         self._history = History(type(model).__name__, [member.layer for member in watched], every)
-        self._recorder = recorder = StepRecorder(model, watched, self._history)
+        alerts = None if on_finding is None else Alerts(self._history, on_finding)
+        recorder = StepRecorder(WatchedModel(model, watched), self._history, updates, alerts)
+        self._recorder = recorder
         self.scaler = scaler
         try:
             self._undo.callback(setattr, recorder, "active", False)
@@ -46,9 +51,11 @@ class Watcher(Handle):
                     self._undo.callback(probe.detach)
             self._undo.callback(recorder.listeners.remove)
             recorder.listeners.refresh()
-            if updates:
-                recorder.updates = UpdateMeter(watched, self._history)
-                self._undo.callback(recorder.updates.remove)
+            self._undo.callback(recorder.optimizers.release)
+            self._undo.callback(observe_steps(recorder.optimizers, owner=recorder))
+            self._undo.callback(see_backward_calls(owner=recorder))
+            if alerts:
+                self._undo.callback(alerts.close)
         except BaseException:
             self.remove()
             raise
@@ -61,10 +68,7 @@ class Watcher(Handle):
     @scaler.setter
     def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
-            raise GradwireError(
-                f"scaler= got a {type(scaler).__name__}. Pass the torch.amp.GradScaler that "
-                "scales the loss, or None."
-            )
+            raise bad_argument(scaler, "scaler=", "the GradScaler that scales the loss, or None")
         self._recorder.scaler = scaler
 
     @property
@@ -73,7 +77,8 @@ class Watcher(Handle):
         return self._history.steps
 
     def report(self) -> Report:
-        """Return the figures and findings so far. Only this call waits for the device."""
+        """Return the figures and findings so far. This waits for the device."""
+        self._recorder.optimizers.finish_update()
         return summarize(self._history)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,6 +88,11 @@ class Watcher(Handle):
     def __repr__(self) -> str:
         state = "active" if self.active else "removed"
         return f"<Watcher: {len(self._history.layers)} layers, {self.steps} steps, {state}>"
+
+
+def check_every(every: object) -> int:
+    """Return `every` if it is a count of steps."""
+    return check_int(every, f"every={brief(every)}: the interval", minimum=1)
 
 
 def _removed() -> Watcher:
@@ -97,6 +107,7 @@ def watch(
     every: int = 1,
     scaler: torch.amp.GradScaler | None = None,
     updates: bool = True,
+    on_finding: OnFinding = None,
 ) -> Watcher:
     """Measure each layer's gradients, and find what is wrong with them. No gradient changes.
 
@@ -110,8 +121,10 @@ def watch(
             it handles is no finding.
         updates: Whether to measure `update_ratio`. That copies the watched parameters for the
             length of the optimizer step that follows a watched step.
+        on_finding: `"warn"`, `"raise"` or a function of the `Finding`. Each new finding is then
+            delivered once, from the `backward()` of every 16th watched step.
 
     Raises:
         SelectionError: If `where` matches nothing.
     """
-    return Watcher(model, where, every, scaler, updates)
+    return Watcher(model, where, every, scaler, updates, on_finding)

@@ -1,30 +1,45 @@
 """A watcher's history, arranged for the questions that the findings ask."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
 from gradwire.selection.where import enclosing
-from gradwire.watching.figures import LayerReport, counted, label
-from gradwire.watching.history import RECENT, History
+from gradwire.watching.figures import RECENT, LayerReport, counted, label
+from gradwire.watching.history import History
 from gradwire.watching.layers import LayerInfo
 from gradwire.watching.observations import LayerSide
+
+IF_MEANT = "If that is meant, set requires_grad_(False) or use gw.freeze."
+MASKED_LABELS = "A likely cause is a batch whose labels are all masked, as with -100."
 
 
 class Evidence:
     """The norms of a history, on the CPU. A norm is negative where there was no gradient."""
 
     def __init__(
-        self, history: History, figures: dict[str, LayerReport], steps: list[int], series: Tensor
+        self,
+        history: History,
+        figures: dict[str, LayerReport],
+        steps: list[int],
+        series: Tensor,
+        update_ratios: Tensor,
     ) -> None:
         self.history, self.figures = history, figures
+        self.update_ratios = update_ratios
+        """By recent update and layer."""
+        loss = history.recent[-1].loss
+        self.loss = None if loss is None else float(loss)
+        """The last watched step's, if it was seen."""
         self.layers = [history.layers[index] for index in history.order]
         finite = series[..., :3].isfinite().flatten(1).all(1)
         self.steps = [step for step, ok in zip(steps, finite.tolist(), strict=True) if ok]
         self.norms = series[finite]
         """By step, layer and side, for the steps in which every gradient was finite."""
         self.recent = series[-RECENT:][finite[-RECENT:]]
+        self.all_recent_finite = bool(finite[-RECENT:].all())
+        self._by_name = {layer.name: layer for layer in self.layers}
         self.zero_initialized = {
             index for index, flag in enumerate(history.zero_initialized.tolist()) if flag
         }
@@ -32,6 +47,8 @@ class Evidence:
         outer = {name for layer in called for name in enclosing(layer.name)}
         self.chain = [layer for layer in called if layer.name not in outer]
         """The layers that ran and contain no other that ran, in the order of the forward."""
+        self.innermost_first = sorted(self.layers, key=lambda layer: layer.name in outer)
+        """All layers in the order of the forward, but those that contain others come last."""
         self.zeroed: dict[str, float] = {}
         """By module, the largest share of one of its parameters that the user set to zero."""
         shares: dict[str, float] = {}
@@ -43,6 +60,14 @@ class Evidence:
     def learns(self, layer: LayerInfo) -> bool:
         """Whether the layer has a parameter that is meant to change."""
         return layer.index in self.history.trainable
+
+    def layers_of(self, parameters: Iterable[str]) -> list[LayerInfo]:
+        """Return the innermost watched layer of each parameter, once, in `innermost_first` order."""
+        known = self._by_name
+        found = {next((n for n in enclosing(name) if n in known), None) for name in parameters}
+        if len(found) == 1:
+            return [known[name] for name in found if name is not None]
+        return [layer for layer in self.innermost_first if layer.name in found]
 
     def up_to_next_parameters(self, position: int) -> list[LayerInfo]:
         """Return the chain's layers after `position`, through the next that has parameters."""

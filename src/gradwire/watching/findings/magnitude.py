@@ -3,6 +3,8 @@
 import itertools
 import math
 
+from torch import Tensor
+
 from gradwire.watching.figures import Finding, counted
 from gradwire.watching.findings.evidence import Evidence, named, names
 from gradwire.watching.layers import LayerInfo
@@ -11,7 +13,7 @@ from gradwire.watching.observations import LayerSide
 VANISHED = 1e-5
 """A gradient has vanished if its norm is below this share of a later layer's."""
 GROWN_BY_DEPTH, GROWN_IN_TIME = 1e4, 1e3
-"""The factors of growth that count: from the last layer back, and since the first steps."""
+"""The factors of growth that count: from the last layer back, and since the first step."""
 LARGE, HUGE = 1e2, 1e5
 """Growth counts only if it ends in a `LARGE` norm. A `HUGE` norm counts however it came about."""
 ABRUPT = 1e3
@@ -61,14 +63,19 @@ def vanishing(evidence: Evidence) -> list[Finding]:
 
 
 def exploding(evidence: Evidence) -> list[Finding]:
-    """Report a gradient that grows with depth or with time, or is simply huge."""
-    if not evidence.steps or evidence.history.fp16_without_scaler:
+    """Report a gradient that grows with depth or with time, or is simply huge, now or ever."""
+    worst = evidence.history.worst
+    if not evidence.steps or worst is None or evidence.history.fp16_without_scaler:
         return []
-    return _by_depth(evidence) or _by_size(evidence)
+    # A run that has diverged may have small gradients again, once its units are dead.
+    worst = worst.cpu()
+    steps = [(int(worst[-1]), worst[:-2].view(-1, 3)), (evidence.steps[-1], evidence.norms[-1])]
+    tests = (test(evidence, *step) for step in steps for test in (_by_depth, _by_size))
+    return next(filter(None, tests), [])
 
 
-def _by_depth(evidence: Evidence) -> list[Finding]:
-    norms = evidence.norms[-1, :, LayerSide.GRAD_OUTPUT].tolist()
+def _by_depth(evidence: Evidence, step: int, sides: Tensor) -> list[Finding]:
+    norms = sides[:, LayerSide.GRAD_OUTPUT].tolist()
     chain = [layer for layer in evidence.chain if norms[layer.index] > 0]
     weighted = [layer for layer in chain if layer.index in evidence.history.with_parameters]
     if not weighted:
@@ -86,7 +93,7 @@ def _by_depth(evidence: Evidence) -> list[Finding]:
         return []
     text = (
         f"The gradient's norm grows from {norms[last.index]:.1e} at {named(last)} to "
-        f"{norms[worst.index]:.1e} at {named(worst)}, at step {evidence.steps[-1]:,}."
+        f"{norms[worst.index]:.1e} at {named(worst)}, at step {step:,}."
     )
     advice = _GROWTH_ADVICE
     if culprit is not None:
@@ -95,11 +102,11 @@ def _by_depth(evidence: Evidence) -> list[Finding]:
     return [Finding("exploding", (culprit or worst).name, text, advice, names(affected))]
 
 
-def _by_size(evidence: Evidence) -> list[Finding]:
-    series = evidence.norms[:, :, LayerSide.PARAM_GRAD]
-    now = series[-1].tolist()
+def _by_size(evidence: Evidence, step: int, sides: Tensor) -> list[Finding]:
+    now = sides[:, LayerSide.PARAM_GRAD].tolist()
     # The whole model's largest norm, since one layer's may start at zero.
-    start = series[: max(1, min(3, len(series) // 2))].max().item()
+    largest = evidence.norms[:, :, LayerSide.PARAM_GRAD].amax(1).tolist()
+    start = next((norm for norm in largest if norm > 0), 0)
     limit = min(HUGE, max(LARGE, GROWN_IN_TIME * start)) if start > 0 else HUGE
     affected = [layer for layer in evidence.chain or evidence.layers if now[layer.index] > limit]
     affected = [
@@ -110,7 +117,7 @@ def _by_size(evidence: Evidence) -> list[Finding]:
     worst = max(affected, key=lambda layer: now[layer.index])
     text = (
         f"The parameters of {named(worst)} have a gradient of norm {now[worst.index]:.1e} "
-        f"at step {evidence.steps[-1]:,}."
+        f"at step {step:,}."
     )
     advice = "Check the scale of the data, the loss and the initial weights."
     if 0 < GROWN_IN_TIME * start < now[worst.index]:

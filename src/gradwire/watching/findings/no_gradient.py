@@ -3,9 +3,8 @@
 import itertools
 
 from gradwire.selection.where import enclosing
-from gradwire.watching.figures import Finding, counted
-from gradwire.watching.findings.evidence import Evidence, named, names
-from gradwire.watching.history import RECENT
+from gradwire.watching.figures import RECENT, Finding, counted
+from gradwire.watching.findings.evidence import IF_MEANT, MASKED_LABELS, Evidence, named, names
 from gradwire.watching.layers import LayerInfo
 from gradwire.watching.observations import LayerSide
 
@@ -23,7 +22,6 @@ _DEAD_ADVICE = (
     "Lower the learning rate, check the layer's bias and the scale of its input, or use an "
     "activation with a slope on both sides, such as GELU or LeakyReLU."
 )
-_IF_MEANT = "If that is meant, set requires_grad_(False) or use gw.freeze."
 
 
 def zero_gradients(evidence: Evidence) -> list[Finding]:
@@ -49,7 +47,7 @@ def zero_gradients(evidence: Evidence) -> list[Finding]:
     return findings
 
 
-def _is_expected(evidence: Evidence, position: int, share: float) -> bool:
+def is_expected(evidence: Evidence, position: int, share: float) -> bool:
     """Whether rules, holds, routes or a zero-initialized weight explain this share of zeros."""
     layers = [evidence.chain[position], *evidence.up_to_next_parameters(position)]
     return share - evidence.share_stopped_on_purpose(layers) < DEAD or _is_behind_zero_weight(
@@ -72,7 +70,7 @@ def _mostly_dead(evidence: Evidence, position: int) -> list[Finding]:
         return []
     # If the next layer is a norm with the same dead units, they are reported there.
     shared = "Norm" in following[0].type and evidence.figures[following[0].name].dead_share == share
-    if shared or _is_expected(evidence, position, share):
+    if shared or is_expected(evidence, position, share):
         return []
     text = f"{share:.0%} of the units of {named(layer)} got no gradient in {evidence.period}."
     return [
@@ -89,7 +87,7 @@ def _mostly_dead(evidence: Evidence, position: int) -> list[Finding]:
 def _all_zero(evidence: Evidence, position: int, run: list[LayerInfo]) -> list[Finding]:
     layer, following = run[-1], evidence.up_to_next_parameters(position)
     affected = [other for other in run if evidence.learns(other)]
-    if not affected or _is_expected(evidence, position, 1):
+    if not affected or is_expected(evidence, position, 1):
         return []
     cut_off = ""
     if others := len(run) - 1:
@@ -107,6 +105,9 @@ def _all_zero(evidence: Evidence, position: int, run: list[LayerInfo]) -> list[F
         "Check what follows for all-zero weights, a factor of 0, a flat op such as round, sign "
     )
     advice += "or clamp, or a loss that is at its floor."
+    if evidence.loss == 0:
+        text += " The last loss was exactly 0."
+        advice = f"{MASKED_LABELS} Otherwise {advice[0].lower()}{advice[1:]}"
     return [Finding("no_gradient", layer.name, text + cut_off, advice, names(affected))]
 
 
@@ -119,7 +120,7 @@ def _is_behind_zero_weight(evidence: Evidence, position: int) -> bool:
     """Whether a weight that starts at zero, as LoRA's does, may still block this layer."""
     history = evidence.history
     zero_initialized = evidence.zero_initialized
-    if history.updates >= GRACE_UPDATES or history.steps >= GRACE_STEPS:
+    if history.optimizers.measured >= GRACE_UPDATES or history.steps >= GRACE_STEPS:
         # A routed weight stays excused: its examples may not have come yet.
         routed = {module for name in history.expected.routed for module in enclosing(name)}
         zero_initialized = {
@@ -134,15 +135,13 @@ def _is_behind_zero_weight(evidence: Evidence, position: int) -> bool:
 def unreached_parameters(evidence: Evidence) -> list[Finding]:
     """Report trainable parameters that autograd did not reach."""
     history = evidence.history
-    by_name = {layer.name: layer for layer in evidence.layers}
     lost: dict[LayerInfo, list[str]] = {}
     reached: set[str] = set()
     for name, steps in history.missing.items():
         if steps < min(history.parameter_steps, RECENT):
             reached.update(enclosing(name))
         else:
-            owner = next(outer for outer in enclosing(name) if outer in by_name)
-            lost.setdefault(by_name[owner], []).append(name)
+            lost.setdefault(evidence.layers_of([name])[0], []).append(name)
     findings = [
         _partly_unreached(evidence, layer, parameters)
         for layer, parameters in lost.items()
@@ -158,7 +157,7 @@ def _partly_unreached(evidence: Evidence, layer: LayerInfo, parameters: list[str
     listed = ", ".join(f"'{name}'" for name in parameters[:3])
     more = f" and {len(parameters) - 3} more" if len(parameters) > 3 else ""
     text = f"In {named(layer)}, {listed}{more} got no gradient in {evidence.period}."
-    advice = f"Look for a parameter that the forward does not use, or detaches. {_IF_MEANT}"
+    advice = f"Look for a parameter that the forward does not use, or detaches. {IF_MEANT}"
     return Finding("no_gradient", layer.name, text, advice, (layer.name,))
 
 
@@ -176,7 +175,7 @@ def _ran_but_unreached(evidence: Evidence, lost: list[LayerInfo]) -> list[Findin
             text += f" The same goes for {counted(len(run) - 1, 'layer')} before it."
         advice = (
             "Check what follows for detach(), no_grad, .data or a new tensor, or an output that "
-            f"the loss does not use. {_IF_MEANT}"
+            f"the loss does not use. {IF_MEANT}"
         )
         findings.append(Finding("no_gradient", run[-1].name, text, advice, names(run)))
     return findings
@@ -195,7 +194,7 @@ def _never_ran(evidence: Evidence, lost: list[LayerInfo], reached: set[str]) -> 
         alone = len(layers) == 1
         subject = named(layers[0]) if alone else f"'{name}', with {len(layers)} layers,"
         text = f"{subject} was not seen to run, and got no gradient in {evidence.period}."
-        advice = f"Call it in the forward, or delete it. {_IF_MEANT}"
+        advice = f"Call it in the forward, or delete it. {IF_MEANT}"
         where = layers[0].name if alone else name
         findings.append(Finding("no_gradient", where, text, advice, names(layers)))
     return findings

@@ -1,7 +1,7 @@
 """Where a NaN or an infinity first arose."""
 
 from gradwire.watching.figures import Finding, counted
-from gradwire.watching.findings.evidence import Evidence, named, names
+from gradwire.watching.findings.evidence import MASKED_LABELS, Evidence, named, names
 from gradwire.watching.history import History
 from gradwire.watching.observations import LayerSide
 
@@ -28,6 +28,10 @@ _CAUSES = {
         "The gradient was first non-finite in the parameters of {}",
         f"Look at each use of them, penalties included, for {_SUSPECTS}, or an overflow.",
     ),
+    LayerSide.LOSS: (
+        "The loss that follows {} was not finite",
+        f"{MASKED_LABELS} Otherwise look in the loss for {_SUSPECTS} or below, or an overflow.",
+    ),
 }
 
 
@@ -41,7 +45,7 @@ def in_last_forward(history: History) -> list[Finding]:
 
 
 def find(evidence: Evidence) -> list[Finding]:
-    """Report the first watched step with a non-finite gradient that no scaler handled."""
+    """Report the first watched step with a non-finite loss or gradient that no scaler handled."""
     history = evidence.history
     step, index, side, *counts = history.first_non_finite.tolist()
     if step < 0:

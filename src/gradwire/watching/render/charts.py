@@ -16,6 +16,7 @@ _NORMS = {
 }
 _RED = "#dc2626"
 _TICKS = 24  # the most layer names that fit along an axis
+_LINES = 64  # the most update ratios in one chart; of more layers, an even sample is drawn
 _NAME_LENGTH = 30
 _DECADES = 12  # the widest span of the colour scale
 
@@ -99,6 +100,43 @@ def norms_over_time(report: ReportData) -> Any:
     figure.update_xaxes(type="category", title="step", nticks=16, showgrid=False)
     figure.update_yaxes(**_ticks(report), type="category", autorange="reversed", showgrid=False)
     return _finish(figure, 140 + min(480, 18 * len(histories)))
+
+
+def has_trends(report: ReportData) -> bool:
+    """Whether `trends` has anything to draw."""
+    updated = any(layer.update_ratio is not None for layer in report.layers.values())
+    return updated or any(report.total_grad_norm_history)
+
+
+def trends(report: ReportData) -> Any:
+    """Return the total gradient norm and, beside it, each layer's update ratio, by step."""
+    titles = ("total gradient norm", "update ratio of each layer")
+    figure = require("plotly.subplots", "watch").make_subplots(1, 2, subplot_titles=titles)
+
+    def draw(values: list[float | None], name: str, column: int, colour: str) -> None:
+        figure.add_scatter(
+            x=report.history_steps,
+            y=[None if _log(value) is None else value for value in values],
+            name=name,
+            mode="lines" if sum(map(bool, values)) > 1 else "markers",
+            line={"width": 1.5, "color": colour},
+            connectgaps=column == 2,  # not every backward is followed by an update
+            hovertemplate="step %{x}<br>%{y:.3e}",
+            hoverlabel={"namelength": -1},
+            row=1,
+            col=column,
+        )
+
+    draw(report.total_grad_norm_history, "total", 1, _NORMS["param_grad_norm"][1])
+    ratios = {name: layer.history["update_ratio"] for name, layer in report.layers.items()}
+    updated = [name for name, values in ratios.items() if any(values)]
+    affected = {name for finding in report.findings for name in finding.layers[:1]}
+    for at, name in enumerate(updated):
+        if name in affected or at % math.ceil(len(updated) / _LINES) == 0:
+            draw(ratios[name], _text(name), 2, _RED if name in affected else "rgba(37,99,235,0.45)")
+    figure.update_xaxes(title="step")
+    figure.update_yaxes(type="log", exponentformat="e")
+    return _finish(figure, 320).update_layout(showlegend=False)
 
 
 def _log(value: float | None) -> float | None:

@@ -17,11 +17,11 @@ def fragment(report: ReportData) -> str:
 def standalone(report: ReportData) -> str:
     """Return a page that holds Plotly itself, so that it opens offline."""
     library = require("plotly.offline", "watch").get_plotlyjs()
-    drawn = (
-        {}
-        if report.step is None
-        else {"flow": charts.norms_by_depth, "heat": charts.norms_over_time}
-    )
+    drawn = {}
+    if report.step is not None:
+        drawn = {"flow": charts.norms_by_depth, "heat": charts.norms_over_time}
+        if charts.has_trends(report):
+            drawn["trends"] = charts.trends
     figures = {name: json.loads(draw(report).to_json()) for name, draw in drawn.items()}
     return _render("page.html", report, charts=figures, library=library)
 

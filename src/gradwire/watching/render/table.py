@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
-from gradwire.watching.figures import GradientStats, LayerReport, ReportData, counted, label, number
+from gradwire.watching.figures import (
+    GradientStats,
+    LayerReport,
+    ReportData,
+    counted,
+    label,
+    number,
+    printable,
+)
 
 BRIEF = ("layer", "type", "grad out", "grad in", "grad param", "zeros", "update")
 SIDES = ("output gradient", "input gradient", "parameter gradient")
@@ -26,7 +34,13 @@ class TableRow:
         layer = self.layer
         norms = (layer.grad_output_norm, layer.grad_input_norm, layer.param_grad_norm)
         zeros = share(layer.grad_output.zero_share if layer.grad_output else None)
-        return [self.name, layer.type, *map(number, norms), zeros, number(layer.update_ratio)]
+        return [
+            self.name,
+            printable(layer.type),
+            *map(number, norms),
+            zeros,
+            number(layer.update_ratio),
+        ]
 
     def full(self) -> list[list[str]]:
         """Return the cells under `STATS` for each side, then the update and the dead units."""
@@ -60,19 +74,30 @@ def rows(report: ReportData) -> list[TableRow]:
         kinds.setdefault(name, {})[finding.kind] = None
     affected = {name for finding in report.findings for name in finding.layers}
     return [
-        TableRow(layer, ", ".join(kinds.get(name, ())), name in affected)
+        TableRow(layer, printable(", ".join(kinds.get(name, ()))), name in affected)
         for name, layer in report.layers.items()
     ]
 
 
 def heading(report: ReportData) -> str:
     """Return the first line: the model, and the step that is shown."""
+    model = printable(report.model)
     if report.step is None:
-        return f"{report.model}: no backward pass has been watched yet"
+        return f"{model}: no backward pass has been watched yet"
     return (
-        f"{report.model}: gradient norms of {counted(len(report.layers), 'layer')} "
+        f"{model}: gradient norms of {counted(len(report.layers), 'layer')} "
         f"at step {report.step:,} ({counted(report.steps, 'step')} so far)"
     )
+
+
+def totals(report: ReportData) -> str:
+    """Return the line under the heading: the counts of steps, and the total norm."""
+    parts = [f"{report.steps:,} backward pass{'' if report.steps == 1 else 'es'}"]
+    if report.optimizer_steps is not None:
+        parts.append(counted(report.optimizer_steps, "optimizer step"))
+    if report.total_grad_norm is not None:
+        parts.append(f"total gradient norm {number(report.total_grad_norm)}")
+    return ", ".join(parts)
 
 
 def verdict(report: ReportData) -> str:

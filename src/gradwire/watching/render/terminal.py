@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from gradwire.core.extras import require
-from gradwire.watching.figures import ReportData, label
-from gradwire.watching.render.table import BRIEF, heading, rows, verdict
+from gradwire.watching.figures import ReportData, label, printable
+from gradwire.watching.render.table import BRIEF, heading, rows, totals, verdict
 
 _WORDS = 2  # the leading columns that hold words, not figures
 _WRAP = 88
@@ -16,10 +16,10 @@ def plain(report: ReportData) -> str:
     """Return the report as text, with the standard library alone."""
     if report.step is None and not report.findings:
         return heading(report)
-    lines = [heading(report), "", *_columns(report)]
+    lines = [heading(report), totals(report), "", *_columns(report)]
     lines.append(verdict(report) + (":" if report.findings else "."))
     for finding in report.findings:
-        lines.append(f"{finding.kind} at {label(finding.where)}")
+        lines.append(f"{printable(finding.kind)} at {label(finding.where)}")
         lines += _wrapped(finding.message, "  ")
     for note in report.notes:
         lines += _wrapped(f"Note: {note}", "")
@@ -43,7 +43,7 @@ def _columns(report: ReportData) -> Iterator[str]:
 def _wrapped(text: str, indent: str) -> list[str]:
     wrapper = textwrap.TextWrapper(_WRAP, indent, indent, break_long_words=False)
     wrapper.break_on_hyphens = False
-    return wrapper.wrap(text)
+    return wrapper.wrap(printable(text))
 
 
 def styled(report: ReportData) -> Any:
@@ -64,13 +64,14 @@ def styled(report: ReportData) -> Any:
         if row.kinds:
             cells[0].append(f" <- {row.kinds}")
         table.add_row(*cells, style="bold red" if row.kinds else "yellow" if row.affected else "")
-    parts = [text(heading(report), "bold"), table]
+    parts = [text(heading(report), "bold"), text(totals(report)), table]
     parts.append(text(verdict(report), "bold red" if report.findings else "bold green"))
     indent = require("rich.padding", "watch").Padding.indent
     for finding in report.findings:
-        parts.append(text.assemble((finding.kind, "red"), " at ", (label(finding.where), "bold")))
-        parts.append(indent(text(finding.message), 2))
-    parts += [text(f"Note: {note}", "dim") for note in report.notes]
+        kind, where = printable(finding.kind), label(finding.where)
+        parts.append(text.assemble((kind, "red"), " at ", (where, "bold")))
+        parts.append(indent(text(printable(finding.message)), 2))
+    parts += [text(f"Note: {printable(note)}", "dim") for note in report.notes]
     return require("rich.console", "watch").Group(*parts)
 
 
