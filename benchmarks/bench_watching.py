@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import gradwire as gw
 from benchmarks.harness import DEVICE, Step, compare, compare_memory
-from benchmarks.workloads import example_losses, gpt2, tiny_mlp, tokens
+from benchmarks.workloads import example_losses, gpt2, narrow_llama, tiny_mlp, tokens
 
 EVERY = 50
 
@@ -70,6 +70,13 @@ def main() -> None:
     mean = (ratios["every step"] + (EVERY - 1) * ratios["a step between watched ones"]) / EVERY
     print(f"  {f'every={EVERY}, from those two':<58}{mean:6.2f}")
     compare_memory("Watching GPT-2", plain, watched)
+    few = tokens(8, 8, vocabulary=64)
+
+    def llama(**watch) -> Step:
+        return trainer(narrow_llama, lambda model: example_losses(model, few).mean(), **watch)
+
+    others = {"every step": llama(every=1), 'on_finding="warn"': llama(on_finding="warn")}
+    compare("Watching a Llama of width 16", llama(), others, rounds=9, repeat=16)
     others = {"every step": mlp(every=1), f"every={EVERY}": mlp(every=EVERY)}
     compare("Watching a tiny MLP", mlp(), others, rounds=9, repeat=EVERY)
     long_run()

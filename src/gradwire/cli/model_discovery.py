@@ -1,15 +1,21 @@
 """Find the models of a running script, and watch each from its first call."""
 
-import gc
-import sys
+import copy
+import functools
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim import Optimizer
 
+from gradwire.cli.console import Console
+from gradwire.cli.watched_models import WatchedModels
 from gradwire.core.containers import find_tensors
 from gradwire.core.errors import GradwireError
 from gradwire.core.instance_attributes import set_attribute
@@ -17,36 +23,50 @@ from gradwire.core.names import unwrap
 from gradwire.core.optimizer_hooks import observe_steps
 from gradwire.torch_compat.autograd import after_backward
 from gradwire.torch_compat.dynamo import inline_only, set_frame_compiler
-from gradwire.torch_compat.patching import Patch, replace
-from gradwire.watching import Report, Watcher, watch
-from gradwire.watching.history import History
-from gradwire.watching.summary import summarize
+from gradwire.torch_compat.patching import Patch, replace, wrap
+from gradwire.watching import Finding, Watcher, watch
 
-
-def notify(message: str) -> None:
-    """Print to the real stderr, whatever the script has done to `sys.stderr`."""
-    if sys.__stderr__ is not None and not sys.__stderr__.closed:
-        print(f"gradwire: {message}", file=sys.__stderr__, flush=True)
+BEFORE_SCRIPT = "__prepare_scriptable__"  # `torch.jit.script` compiles what this method returns
+ModulesById = weakref.WeakValueDictionary[int, nn.Module]
 
 
 class ModelDiscovery:
     """Patches `nn.Module.__call__` for the rest of the process, and watches each new model."""
 
-    def __init__(self, every: int) -> None:
-        self.every = every
-        # Only histories are kept, so that the script can free a model that it is done with.
-        self.histories: list[History] = []
+    def __init__(self, console: Console, where: list[str] | None, every: int, live: bool) -> None:
+        self.console, self.where, self.every = console, where, every
+        self.on_finding = self._print_finding if live else None
+        self.models = WatchedModels()
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self.known: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         """The modules and optimizers that need no further look, by `id`."""
+        self.candidates: ModulesById = weakref.WeakValueDictionary()
+        """The other modules that hold a module or a parameter. Neither of those knows its owner."""
+        self.copies: ModulesById = weakref.WeakValueDictionary()
+        self._told: set[str] = set()
         # Dynamo traces both of these, so they cannot go through `patching.wrap`.
         replace(nn.Module, "__call__", self._make_call, key=self)
         replace(torch.amp.GradScaler, "scale", self._make_scale, key=self)
+        wrap(nn.Module, "__setstate__", self._note_copy)
+        register_module_module_registration_hook(self._note_owner)
+        register_module_parameter_registration_hook(self._note_owner)
         observe_steps(self)
 
-    def reports(self) -> list[Report]:
-        """Return a report for each model that has had a backward, or has a fault."""
-        return [r for r in map(summarize, self.histories) if r.step is not None or r.findings]
+    def _note_owner(self, owner: nn.Module, name: str, value: object) -> None:
+        if not torch.compiler.is_dynamo_compiling() and id(owner) not in self.known:
+            self.candidates[id(owner)] = owner
+
+    def _note_copy(self, inner: Callable[..., Any], module: nn.Module, state: object) -> None:
+        inner(module, state)
+        self.candidates[id(module)] = self.copies[id(module)] = module
+
+    def _print_finding(self, finding: Finding) -> None:
+        self._tell_once(str(finding))
+
+    def _tell_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            self.console.notify(message)
 
     def _make_call(self, patch: Patch) -> Callable[..., Any]:
         """Return a new `nn.Module.__call__`. A global hook would miss a module's first call."""
@@ -92,49 +112,67 @@ class ModelDiscovery:
             return
         self.known[id(optimizer)] = optimizer
         stepped = {id(p) for g in optimizer.param_groups for p in g["params"] if p.grad is not None}
-        modules = [m for m in self.known.values() if isinstance(m, nn.Module)]
-        if stepped - {id(p) for module in modules for p in module.parameters(recurse=False)}:
-            for module in _all_modules():
-                owns = any(id(p) in stepped for p in module.parameters(recurse=False))
-                if owns and id(module) not in self.known:
-                    self._watch_model_of(module)
+        for module in list(self.candidates.values()):
+            owns = any(id(p) in stepped for p in module.parameters(recurse=False))
+            if owns and id(module) not in self.known:
+                self._watch_model_of(module)
 
     def _watch_model_of(self, module: nn.Module) -> None:
-        trainable = [p.requires_grad for p in module.parameters()]
-        if trainable and not any(trainable):  # it may be unfrozen later
+        parameters = list(module.parameters())
+        trainable = [p for p in parameters if p.requires_grad]
+        if parameters and not any(map(_has_values, trainable)):  # that may change later
             return
-        watched = id(unwrap(module)) in self.known
-        self.known[id(module)] = module
-        if watched or not trainable:
-            return
-        root = _outermost(module, self.known)
-        self.known.update({id(inner): inner for inner in root.modules()})
+        # A wrapper, or a slice of a `Sequential`, is a new module around the same parameters.
+        new = [m for m in module.modules() if id(m) not in self.known and _owns_parameters(m)]
+        root = self._largest_around(module, new) if new else module
+        for inner in root.modules() if new else [module]:
+            self.known[id(inner)] = inner
+            self.candidates.pop(id(inner), None)
+        if new:
+            self._watch(root)
+
+    def _largest_around(self, module: nn.Module, parts: list[nn.Module]) -> nn.Module:
+        """Find the model that these modules are part of: a script may call only its parts."""
+        parents: dict[int, list[nn.Module]] = {}
+        for candidate in list(self.candidates.values()):
+            for child in candidate.children():
+                parents.setdefault(id(child), []).append(candidate)
+        tops, pending = [module], [module, *parts]
+        while pending:
+            above = parents.pop(id(pending.pop()), [])
+            tops += above
+            pending += above
+        return max(tops, key=lambda top: sum(1 for _ in top.modules()))
+
+    def _watch(self, root: nn.Module) -> None:
+        model = unwrap(root)
         try:
             if any(isinstance(m, nn.DataParallel) and m.device_ids[1:] for m in root.modules()):
                 raise GradwireError("nn.DataParallel runs copies. Use DistributedDataParallel.")
-            watcher = watch(root, every=self.every)
+            watcher = watch(model, self.where, every=self.every, on_finding=self.on_finding)
         except GradwireError as error:
-            notify(f"not watching {type(unwrap(root)).__name__}: {error}")
+            self._tell_once(f"not watching {type(model).__name__}: {error}")
             return
         # The model keeps its watcher alive, so that both are freed together.
-        set_attribute(unwrap(root), "_gradwire_watcher", watcher)
+        set_attribute(model, "_gradwire_watcher", watcher)
+        for module in model.modules():
+            set_attribute(module, BEFORE_SCRIPT, functools.partial(_plain_twin, module))
         self.watchers.add(watcher)
-        self.histories.append(watcher._history)
+        self.models.add(model, watcher, is_copy=id(model) in self.copies)
 
 
-def _all_modules() -> list[nn.Module]:
-    """List every initialized module of the process.
-
-    Neither a module nor a parameter knows its owner, so only the garbage collector can find that.
-    """
-    gc.collect()
-    found = (item for item in gc.get_objects() if issubclass(type(item), nn.Module))
-    return [module for module in found if hasattr(module, "training")]
+def _owns_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None
 
 
-def _outermost(module: nn.Module, known: Container[int]) -> nn.Module:
-    """Climb to the model that a module is part of: a script may call only its parts."""
-    parents = {id(child): m for m in _all_modules() if id(m) not in known for child in m.children()}
-    while (parent := parents.pop(id(module), None)) is not None:
-        module = parent
-    return module
+def _has_values(parameter: nn.Parameter) -> bool:
+    """Whether this is not one of the meta or fake tensors with which FLOPs are counted."""
+    if nn.parameter.is_lazy(parameter):
+        return True
+    is_fake = type(parameter).__name__ == "FakeTensor"
+    return not (parameter.is_meta or is_fake)
+
+
+def _plain_twin(module: nn.Module) -> nn.Module:
+    """Return an unwatched copy that shares the module's tensors, for `torch.jit.script`."""
+    return copy.deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from gradwire.core.arguments import check_callable, check_name
 from gradwire.core.errors import RoutingError
 from gradwire.integrations.placement import TokenPlacement, locate
 from gradwire.integrations.route_sources import Source, read
@@ -113,4 +114,7 @@ def with_columns(collator: Collate, *columns: str, tokens: str = "input_ids") ->
         columns: The names of the columns.
         tokens: The column of tokens that the lists line up with.
     """
+    check_callable(collator, "with_columns' collator")
+    for column in (*columns, tokens):
+        check_name(column, "A column's name")
     return Collator(collator, {column: column for column in columns}, tokens, columns)

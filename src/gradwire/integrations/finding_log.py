@@ -1,15 +1,17 @@
-"""Write a watcher's findings to the log of a training run, each once."""
+"""Write a watcher's findings to the logs of a training run, each once."""
 
 import logging
 
 from gradwire.watching import Report
+from gradwire.watching.alerts import NewFindings
 
 _log = logging.getLogger("gradwire")
 
 
-def log_new_findings(report: Report, logged: set[tuple[str, str]]) -> None:
-    """Log each finding that is not yet in `logged` as a warning, and add it."""
-    for finding in report.findings:
-        if (finding.kind, finding.where) not in logged:
-            logged.add((finding.kind, finding.where))
-            _log.warning("gradwire: %s", finding)
+def log_new_findings(report: Report, new: NewFindings) -> dict[str, str]:
+    """Log each new finding as a warning. Return their texts, by the key for a trainer's logger."""
+    texts = {}
+    for finding in new.among(report.findings):
+        _log.warning("gradwire: %s", finding)
+        texts[f"gradwire/finding/{finding.kind}/{finding.where or report.model}"] = str(finding)
+    return texts

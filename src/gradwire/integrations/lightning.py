@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from numbers import Number
 from typing import Any
 
+from torch import Tensor
 from torch.amp import GradScaler
 
-from gradwire.core.arguments import check_instance, check_name
+from gradwire.core.arguments import bad_argument, check_instance, check_name
 from gradwire.core.errors import GradwireError, RoutingError
 from gradwire.core.extras import require
 from gradwire.core.handles import Handle
@@ -21,8 +23,11 @@ from gradwire.integrations.route_sources import (
 )
 from gradwire.routing import Router, Split
 from gradwire.selection import Where
+from gradwire.torch_compat.lightning_trainer import batches_stepped, logging_step
 from gradwire.torch_compat.patching import wrap
-from gradwire.watching import Watcher, watch
+from gradwire.watching import Report, Watcher, watch
+from gradwire.watching.alerts import NewFindings, OnFinding
+from gradwire.watching.watcher import check_options
 
 pl: Any = require("lightning.pytorch", "lightning")
 
@@ -34,24 +39,15 @@ class _LoggingCallback(pl.Callback):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self._undo = ExitStack()
-        self._step = 0
 
-    def _scalars(self, trainer: Any) -> dict[str, float]:
+    def _scalars(self, trainer: Any, step: int) -> dict[str, float]:
         raise NotImplementedError
 
-    def _is_logging_step(self, trainer: Any, last: int) -> bool:
-        """Whether `log_every_n_steps` is due between the start of this batch and step `last`."""
-        every = trainer.log_every_n_steps
-        return bool(every and last // every > self._step // every)
-
-    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._step = trainer.global_step
-
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._is_logging_step(trainer, trainer.global_step):
-            scalars = self._scalars(trainer)
+        if (step := logging_step(trainer)) is not None:
+            scalars = self._scalars(trainer, step)
             for logger in trainer.loggers:
-                logger.log_metrics(scalars, step=trainer.global_step - 1)
+                logger.log_metrics(scalars, step=step)
 
     def on_exception(self, *_: Any, **__: Any) -> None:
         self._undo.close()
@@ -90,6 +86,9 @@ class RouteCallback(_LoggingCallback):
         retain: Source | None = None,
     ) -> None:
         super().__init__()
+        if not (isinstance(router, Router | Split) or callable(router)):
+            expected = "what gw.route or gw.isolate returned, or a function that returns that"
+            raise bad_argument(router, "RouteCallback's router", expected, RoutingError)
         self._given, self._routes = router, RouteSources(weights, silence, forget, retain)
         self._summary: dict[str, float] = {}
 
@@ -130,19 +129,20 @@ class RouteCallback(_LoggingCallback):
         self._undo.callback(wrap(trainer.strategy, "training_step", step))
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.loggers and self._is_logging_step(trainer, trainer.global_step + 1):
+        if trainer.loggers and logging_step(trainer) is not None:
             self._summary = summary_scalars(self._router, _scaler(trainer))
 
-    def _scalars(self, trainer: Any) -> dict[str, float]:
+    def _scalars(self, trainer: Any, step: int) -> dict[str, float]:
         return self._summary
 
 
 class WatchCallback(_LoggingCallback):
-    """Watch the module during `fit`. Log each layer's figures, and each new finding as a warning.
+    """Watch the module during `fit`. Log each layer's figures, and the text of each new finding.
 
     Args:
         where: The layers, as for `gw.watch`, by their names in the `LightningModule`.
         every: Watch one backward in this many.
+        on_finding: As for `gw.watch`.
 
     Attributes:
         watcher: The watcher of the latest `fit` in this process, for its `report()`.
@@ -150,20 +150,52 @@ class WatchCallback(_LoggingCallback):
 
     watcher: Watcher
 
-    def __init__(self, where: Where | None = None, *, every: int = 1) -> None:
+    def __init__(
+        self, where: Where | None = None, *, every: int = 1, on_finding: OnFinding = None
+    ) -> None:
         super().__init__()
-        self._where, self._every = where, every
-        self._logged: set[tuple[str, str]] = set()
+        check_options(every, on_finding)
+        _check_where(where)
+        self._where, self._every, self._on_finding = where, every, on_finding
+        self._new = NewFindings()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        watcher = watch(pl_module, self._where, every=self._every, scaler=_scaler(trainer))
+        watcher = watch(
+            pl_module,
+            self._where,
+            every=self._every,
+            scaler=_scaler(trainer),
+            on_finding=self._on_finding,
+        )
         self.watcher = self._undo.enter_context(watcher)
 
-    def _scalars(self, trainer: Any) -> dict[str, float]:
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log_findings(trainer, self.watcher.report(), max(0, batches_stepped(trainer) - 1))
+
+    def _scalars(self, trainer: Any, step: int) -> dict[str, float]:
         report = self.watcher.report()
-        if trainer.is_global_zero:
-            log_new_findings(report, self._logged)
+        self._log_findings(trainer, report, step)
         return report.scalars()
+
+    def _log_findings(self, trainer: Any, report: Report, step: int) -> None:
+        if not trainer.is_global_zero or not (texts := log_new_findings(report, self._new)):
+            return
+        for logger in trainer.loggers:
+            # Loggers have no common method for text, and most take only numbers as metrics.
+            if isinstance(logger, pl.loggers.TensorBoardLogger):
+                for key, text in texts.items():
+                    logger.experiment.add_text(key, text, step)
+            elif isinstance(logger, pl.loggers.WandbLogger | pl.loggers.CSVLogger):
+                logger.log_metrics(texts, step=step)
+
+
+def _check_where(where: object) -> None:
+    """Refuse what can name no module. Whether it names one is known only at `fit`."""
+    if isinstance(where, list | tuple | set | frozenset):
+        for item in where:
+            _check_where(item)
+    elif isinstance(where, Number | Tensor | bytes | dict):
+        raise bad_argument(where, "WatchCallback's where", "a pattern, a class or a list of them")
 
 
 class HoldCallback(pl.Callback):  # type: ignore[misc]

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from gradwire.core.arguments import brief, check_name, check_number
 from gradwire.core.errors import RoutingError, suggest
 from gradwire.routing import Batch, Router, Split, per_token
 
@@ -49,9 +50,12 @@ class RouteSources:
         for argument, sources in given.items():
             if sources is not None and not isinstance(sources, Mapping):
                 raise RoutingError(
-                    f"{argument}= takes a dict from region names to columns, got {sources!r}."
+                    f"{argument}= takes a dict from region names to columns, got {brief(sources)}."
                 )
             for name, source in (sources or {}).items():
+                check_name(name, f"Each key of {argument}=", RoutingError)
+                if isinstance(source, Real) and not isinstance(source, bool):
+                    check_number(source, f"The value for {name!r}", RoutingError)
                 if not (isinstance(source, str | Real) or callable(source)):
                     raise RoutingError(
                         f"{name!r} needs a column's name, a number or a function, got a "

@@ -9,7 +9,6 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from gradwire.core.arguments import bad_argument
 from gradwire.core.errors import GradwireError, GradwireWarning
 from gradwire.watching.figures import RECENT, Finding
 from gradwire.watching.history import History
@@ -19,13 +18,6 @@ OnFinding = Literal["warn", "raise"] | Callable[[Finding], object] | None
 
 _PATIENCE = timedelta(minutes=5)  # for another rank to reach the same check
 _numbers = itertools.count()
-
-
-def check_on_finding(on_finding: object) -> None:
-    """Refuse what is not an `OnFinding`."""
-    is_name = isinstance(on_finding, str) and on_finding in ("warn", "raise")
-    if not (is_name or on_finding is None or callable(on_finding)):
-        raise bad_argument(on_finding, "on_finding=", '"warn", "raise", a function or None')
 
 
 class NewFindings:

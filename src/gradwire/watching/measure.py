@@ -14,7 +14,7 @@ SQUARES, PEAK, ZEROS, NON_FINITE, COUNT = range(5)
 """The *moments* of a tensor: its sum of squares, its largest magnitude, and three counts."""
 
 SMALL = 1 << 16
-"""Tensors of up to this many entries are copied, and reduced together with others of their shape."""
+"""Tensors of up to this many entries are copied, and reduced with others of their shape."""
 MAX_STACKED = 1 << 22
 """The most entries that such copies hold at once."""
 _SMALL_ON_CPU = 1 << 13  # there, reducing a tensor at once costs no launch

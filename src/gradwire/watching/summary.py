@@ -106,7 +106,7 @@ def _notes(history: History) -> list[str]:
     if history.unmeasured:
         notes.append(
             f"The gradient of '{min(history.unmeasured)}' came in pieces for the first time, from "
-            "reentrant checkpoints. It is missing from this step's figures, and will be in the next."
+            "reentrant checkpoints. This step's figures lack it; later ones will not."
         )
     if history.has_shards:
         notes.append(

@@ -1,16 +1,18 @@
 """`watch` and its handle."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradwire.core.arguments import bad_argument, brief, check_flag, check_int
+from gradwire.core.arguments import bad_argument, brief, check_flag
+from gradwire.core.errors import GradwireError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
 from gradwire.core.optimizer_hooks import observe_steps
 from gradwire.selection import Where
-from gradwire.watching.alerts import Alerts, OnFinding, check_on_finding
+from gradwire.watching.alerts import Alerts, OnFinding
 from gradwire.watching.backward_calls import see_backward_calls
 from gradwire.watching.history import History
 from gradwire.watching.layers import WatchedModel, watched_modules
@@ -33,8 +35,8 @@ class Watcher(Handle):
         on_finding: OnFinding = None,
     ) -> None:
         super().__init__()
-        every, updates = check_every(every), check_flag(updates, "updates=")
-        check_on_finding(on_finding)
+        check_options(every, on_finding)
+        every, updates = int(every), check_flag(updates, "updates=")
         model = unwrap(model)
         watched = watched_modules(model, where)
         self._history = History(type(model).__name__, [member.layer for member in watched], every)
@@ -90,9 +92,13 @@ class Watcher(Handle):
         return f"<Watcher: {len(self._history.layers)} layers, {self.steps} steps, {state}>"
 
 
-def check_every(every: object) -> int:
-    """Return `every` if it is a count of steps."""
-    return check_int(every, f"every={brief(every)}: the interval", minimum=1)
+def check_options(every: object, on_finding: object) -> None:
+    """Refuse a bad value of either of these arguments of `watch`."""
+    if isinstance(every, bool) or not isinstance(every, Integral) or int(every) < 1:
+        raise GradwireError(f"every={brief(every)} is not a count of steps. Pass 1 or more.")
+    is_name = isinstance(on_finding, str) and on_finding in ("warn", "raise")
+    if not (is_name or on_finding is None or callable(on_finding)):
+        raise bad_argument(on_finding, "on_finding=", '"warn", "raise", a function or None')
 
 
 def _removed() -> Watcher:

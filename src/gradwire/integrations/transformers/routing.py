@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+from gradwire.core.arguments import check_name
 from gradwire.core.errors import RoutingError
 from gradwire.core.handles import Handle
 from gradwire.integrations.collating import Collator
@@ -54,6 +55,8 @@ def route_trainer(
         A handle. Removing it leaves the trainer as it was, and the router attached.
     """
     check_trainer(trainer)
+    if tokens is not None:
+        check_name(tokens, "tokens=", RoutingError)
     return _TrainerRouting(trainer, router, RouteSources(weights, silence, forget, retain), tokens)
 
 
@@ -88,8 +91,12 @@ class _TrainerRouting(Handle):
             "training_step": self._step,
             "log": self._log,
         }
-        for method, around in methods.items():
-            self._undo.callback(wrap(trainer, method, around))
+        try:
+            for method, around in methods.items():
+                self._undo.callback(wrap(trainer, method, around))
+        except BaseException:
+            self.remove()
+            raise
 
     def _loader(self, training: bool, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Build a loader that keeps our columns until its collator has read them.

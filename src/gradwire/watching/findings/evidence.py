@@ -62,7 +62,7 @@ class Evidence:
         return layer.index in self.history.trainable
 
     def layers_of(self, parameters: Iterable[str]) -> list[LayerInfo]:
-        """Return the innermost watched layer of each parameter, once, in `innermost_first` order."""
+        """Return the innermost watched layer of each parameter, in `innermost_first` order."""
         known = self._by_name
         found = {next((n for n in enclosing(name) if n in known), None) for name in parameters}
         if len(found) == 1:

@@ -70,7 +70,7 @@ def read(path: Path) -> dict[str, Any]:
         raise _UnreadableError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise GradwireError(
-            f"{str(path)!r} is not a whole gradwire {what} ({type(error).__name__}: {error!s:.80}). "
+            f"{str(path)!r} is not a whole gradwire {what} ({error!r:.80}). "
             'Pass a file that report.save("report.json") or `gradwire watch --json` wrote.'
         ) from error
 
