@@ -52,7 +52,7 @@ def test_a_notebook_gets_light_escaped_html(report):
 def test_json_is_strict_and_versioned(report, tmp_path):
     text = report.save(tmp_path / "new" / "report.json").read_text("utf-8")
     data = json.loads(text, parse_constant=pytest.fail)
-    assert data["version"] == 1
+    assert data["version"] == 2
     assert list(data["layers"]) == list(report.layers)
     assert data["layers"]["0"]["param_grad_norm"] == "NaN"
     assert math.isnan(report.to_dict()["layers"]["0"]["param_grad_norm"])
@@ -80,7 +80,7 @@ def test_format_1_keeps_opening():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"version": 2}', "format 2"), ('{"version": 1}', "not a whole"), ("[", "not a whole")],
+    [('{"version": 3}', "format 3"), ('{"version": 1}', "not a whole"), ("[", "not a whole")],
 )
 def test_another_file_is_refused(tmp_path, text, message):
     (tmp_path / "other.json").write_text(text)

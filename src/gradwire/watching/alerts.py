@@ -5,7 +5,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -73,7 +73,7 @@ class _OtherRanks:
 
     def __init__(self) -> None:
         self._prefix = f"gradwire/watch/{next(_numbers)}"
-        self._store: dist.Store | None = None
+        self._store: Any = None
         self._rank = self._size = self._checks = 0
 
     def join(self) -> None:

@@ -151,7 +151,7 @@ class BackwardObservations:
             return None
         cells, rows, routed = measure.to_device([place for _, place in found], self.device).T
         learns = (values[rows, PEAK] != 0) | (routed != 0)
-        flags = measure.stacked([is_zero for is_zero, _ in found], self.device) * learns
+        flags: Tensor = measure.stacked([is_zero for is_zero, _ in found], self.device) * learns
         return flags.new_zeros(layers).index_add_(0, cells, flags)
 
 

@@ -98,6 +98,8 @@ class History:
         self.order = list(range(len(layers)))
         """The layers in the order in which they last ran."""
         self.called: set[int] = set()
+        self.last_ran: dict[int, int] = {}
+        """By layer, the number of the last watched step whose forward it was part of."""
         self.readers: dict[int, int | None] = {}
         """By layer, a later one with parameters that reads its output. `None` if none does."""
         self.recomputed: set[int] = set()
@@ -241,6 +243,7 @@ class History:
     def _note_order(self, ran: list[int]) -> None:
         """Reorder the layers as they ran. One that did not run stays after its old predecessor."""
         self.called.update(ran)
+        self.last_ran.update(dict.fromkeys(ran, self.watched_steps))
         followers: dict[int, list[int]] = {leader: [] for leader in (-1, *ran)}
         leader = -1
         for index in self.order:

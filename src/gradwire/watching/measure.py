@@ -169,7 +169,7 @@ def _flat(values: Tensor) -> Tensor:
 def _pieces(values: Tensor) -> Sequence[Tensor]:
     """Split a tensor so that a float32 copy of a piece takes no more memory than the tensor."""
     size = math.ceil(values.numel() * min(values.element_size(), 4) / 4)
-    return _flat(values).split(min(max(size, SMALL), _EXACT_COUNT))
+    return torch.split(_flat(values), min(max(size, SMALL), _EXACT_COUNT))
 
 
 def _at_least_float32(values: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Find what is wrong with a run's gradients. Each fault is reported once, where it arises."""
 
+import math
+
 from gradwire.watching.figures import Finding
 from gradwire.watching.findings import (
     lost_signal,
@@ -26,6 +28,8 @@ def find(evidence: Evidence) -> list[Finding]:
         order = [layer.name for layer in evidence.chain]
         explained.update(order[: order.index(saturated[0].layers[-1])])
     zeros = [f for f in no_gradient.zero_gradients(evidence) if f.where not in explained]
+    if evidence.loss is not None and math.isnan(evidence.loss):  # as when no label counts
+        zeros = [finding for finding in zeros if finding.kind != "no_gradient"]
     return [
         *non_finite.find(evidence),
         *too_large,

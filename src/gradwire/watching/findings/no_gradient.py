@@ -1,6 +1,7 @@
 """Layers and units that get no gradient, or one of exactly zero."""
 
 import itertools
+import re
 
 from gradwire.selection.where import enclosing
 from gradwire.watching.figures import RECENT, Finding, counted
@@ -148,9 +149,33 @@ def unreached_parameters(evidence: Evidence) -> list[Finding]:
         if layer.name in reached
     ]
     whole = [layer for layer in evidence.layers if layer in lost and layer.name not in reached]
+    if whole:
+        experts = _idle_experts(evidence)
+        whole = [layer for layer in whole if experts.isdisjoint(enclosing(f"{layer.name}."))]
     ran = [layer for layer in whole if layer.index in history.called]
     idle = [layer for layer in whole if layer.index not in history.called]
     return [*_ran_but_unreached(evidence, ran), *_never_ran(evidence, idle, reached), *findings]
+
+
+def _idle_experts(evidence: Evidence) -> set[str]:
+    """Name the members of a list of modules that did not run, where the data chooses among them."""
+    history = evidence.history
+    # A layer's twins have the same name but for one number, as in `experts.3.up`.
+    twins: dict[tuple[str, str, str], dict[str, LayerInfo]] = {}
+    for layer in evidence.layers:
+        for number in re.finditer(r"\d+", layer.name):
+            before, after = layer.name[: number.start()], layer.name[number.end() :]
+            member = before + number[0] + after.partition(".")[0]
+            twins.setdefault((before, after, layer.type), {})[member] = layer
+    idle: set[str] = set()
+    for group in twins.values():
+        last = {name: history.last_ran.get(layer.index, -RECENT) for name, layer in group.items()}
+        busy = [name for name in group if history.watched_steps - last[name] <= RECENT]
+        rows = [history.rows.get(group[name].index, ()) for name in busy]
+        shares = ({a / b for a, b in zip(each, rows[0], strict=False)} for each in rows)
+        if len({last[name] for name in busy}) > 1 or any(len(seen) > 1 for seen in shares):
+            idle.update(group.keys() - busy)
+    return idle
 
 
 def _partly_unreached(evidence: Evidence, layer: LayerInfo, parameters: list[str]) -> Finding:

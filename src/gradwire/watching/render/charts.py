@@ -136,7 +136,7 @@ def trends(report: ReportData) -> Any:
             draw(ratios[name], _text(name), 2, _RED if name in affected else "rgba(37,99,235,0.45)")
     figure.update_xaxes(title="step")
     figure.update_yaxes(type="log", exponentformat="e")
-    return _finish(figure, 320).update_layout(showlegend=False)
+    return _finish(figure, 280).update_layout(showlegend=False)
 
 
 def _log(value: float | None) -> float | None:
