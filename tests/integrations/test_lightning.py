@@ -179,3 +179,46 @@ def test_a_router_of_a_copy_is_refused(tmp_path):
         trainer.fit(copy.deepcopy(task), pairs())
     with pytest.raises(gw.RoutingError, match="top-level function"):
         pickle.dumps(route_first(Regression(sgd)))
+
+
+@pytest.mark.parametrize("optimizers", [1, 2])
+def test_figures_are_logged_at_the_steps_of_the_loss(optimizers, tmp_path):
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.nets = nn.ModuleList(nn.Linear(4, 4) for _ in range(optimizers))
+            self.automatic_optimization = optimizers == 1
+
+        def training_step(self, x):
+            self.log("loss", loss := sum(net(x).square().mean() for net in self.nets))
+            if self.automatic_optimization:
+                return loss
+            self.manual_backward(loss)
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [sgd(net.parameters()) for net in self.nets]
+
+    task, logger = Task(), CSVLogger(tmp_path)
+    routing = RouteCallback(gw.isolate(task, "nets.0"), forget=lambda x: [1, 0])
+    options = {"max_epochs": 2, "log_every_n_steps": 2, "accumulate_grad_batches": 3 - optimizers}
+    trainer = lightning_trainer(
+        tmp_path, callbacks=[routing, WatchCallback()], logger=logger, **options
+    )
+    trainer.fit(task, DataLoader(torch.randn(10, 4), batch_size=2))
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        lines = list(csv.DictReader(file))
+    keys = ("loss", "gradwire/findings", "routing/forget/grad_norm")
+    loss, *ours = ([line["step"] for line in lines if line[key]] for key in keys)
+    assert len(loss) > 2 and ours == [loss, loss]
+
+
+def test_bad_arguments_are_refused_at_once():
+    model = nn.Linear(1, 1)
+    for wrong in (model, None, "router"):
+        with pytest.raises(gw.RoutingError, match="RouteCallback's router"):
+            RouteCallback(wrong, forget=1)
+    with pytest.raises(gw.RoutingError, match="no region 'al'"):
+        RouteCallback(gw.route(model, {"all": gw.REST}), {"al": 1})

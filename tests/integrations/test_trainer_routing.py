@@ -255,3 +255,35 @@ def test_removal_leaves_a_plain_trainer(tmp_path):
     assert set(vars(trainer)) == before
     reference(**r.inputs_of(data, r.collator())).loss.backward()
     r.assert_close(first_gradients(trainer), gradients(reference))
+
+
+@pytest.mark.parametrize("count", [8, 10])
+def test_each_epoch_of_a_stream_logs_the_summary(count, tmp_path):
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 7}
+    data = Stream(r.rows(count))
+    trainer = trainer_for(r.gpt2(), data, tmp_path, logging_strategy="epoch", **options)
+    isolate(trainer)
+    trainer.train()
+    logs = [log for log in trainer.state.log_history if "loss" in log]
+    assert len(logs) > 2 and all("routing/forget/grad_norm" in log for log in logs)
+
+
+def test_one_number_is_a_label(tmp_path):
+    model, data = r.gpt2(), r.rows()
+    expected = r.per_example(model, [r.inputs_of(data, r.collator())], [1] * 4, [0] * 4)
+    trainer = trainer_for(model, data, tmp_path)
+    route_trainer(trainer, gw.isolate(model, r.UNITS), forget=1, retain=0.0)
+    r.assert_close(first_gradients(trainer), expected)
+
+
+def test_a_length_column_orders_the_batches_as_without_routing(tmp_path):
+    def order():
+        torch.manual_seed(0)
+        return [batch["input_ids"].tolist() for batch in trainer.get_train_dataloader()]
+
+    data = arrow([row | {"length": n} for n, row in enumerate(r.rows(8))])
+    options = {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 2}
+    trainer = trainer_for(r.gpt2(), data, tmp_path, **options)
+    plain = order()
+    isolate(trainer)
+    assert order() == plain and trainer.args.length_column_name == "length"

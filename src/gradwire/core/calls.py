@@ -18,6 +18,7 @@ from torch import nn
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.instance_attributes import set_attribute
+from gradwire.torch_compat.accelerate import forward_before_autocast
 from gradwire.torch_compat.patching import Undo, patch_lock
 
 Proceed = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -46,11 +47,31 @@ class _Chain:
         self.run: Proceed = self.call
         self.replaced = vars(module).get("forward")
         """Another library's `forward` on this instance, if there was one."""
+        self.forward = _forward_for(self)
+        self.unwrapped = forward_before_autocast(module)
+        """What accelerate's `unwrap_model` means to put back, if it has wrapped `forward`."""
+        if self.unwrapped is not None:
+            vars(self.forward.__func__)["__wrapped__"] = _forward_after_unwrapping(self)
         self.patches = [
             set_attribute(module, _CHAIN, self),
-            set_attribute(module, "forward", _forward_for(self)),
             set_attribute(module, _BEFORE_SCRIPT, self.refuse_script),
+            set_attribute(module, "forward", self.forward),
         ]
+
+    def follow_unwrapping(self) -> None:
+        """If accelerate has taken its wrapper off, surround what that wrapper surrounded."""
+        attributes, own = vars(self.module), vars(self.forward.__func__)
+        with patch_lock():
+            bound = getattr(attributes.get("forward"), "__func__", None)
+            if bound is None or bound is not own.get("__wrapped__"):
+                return
+            del own["__wrapped__"]
+            attributes["forward"] = self.replaced = self.unwrapped
+            if self.patches:
+                attributes["forward"] = self.forward  # so that the patch can be undone
+                self.patches.pop()()
+                attributes["forward"] = self.replaced
+                self.patches.append(set_attribute(self.module, "forward", self.forward))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.replaced is not None:
@@ -100,6 +121,17 @@ def _forward_for(chain: _Chain) -> types.MethodType:
     return types.MethodType(forward, chain.module)
 
 
+def _forward_after_unwrapping(chain: _Chain) -> Callable[..., Any]:
+    """Return a function that accelerate can bind in place of `forward`, and lose no interceptor."""
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        chain.follow_unwrapping()
+        return chain.forward.__func__(self, *args, **kwargs)
+
+    vars(forward).update(vars(chain.forward.__func__))  # the signature
+    return forward
+
+
 def intercept(module: nn.Module, interceptor: Interceptor, depth: int) -> Undo:
     """Run `interceptor` around each call of `module.forward`, and return what undoes that.
 
@@ -121,6 +153,7 @@ def intercept(module: nn.Module, interceptor: Interceptor, depth: int) -> Undo:
         with patch_lock():
             chain.entries = [e for e in chain.entries if e is not entry]
             chain.link()
+            chain.follow_unwrapping()
             while chain.patches and not chain.entries:
                 chain.patches.pop()()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gradwire.core.arguments import check_callable, check_name
+from gradwire.core.arguments import brief, check_callable, check_name
 from gradwire.core.errors import RoutingError
 from gradwire.integrations.placement import TokenPlacement, locate
 from gradwire.integrations.route_sources import Source, read
@@ -97,7 +97,7 @@ def _tensor(value: Any, label: str) -> Tensor:
     try:
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise RoutingError(f"{label!r} is {value!r:.60} in one row. {advice}") from error
+        raise RoutingError(f"{label!r} is {brief(value)} in one row. {advice}") from error
     if tensor.ndim > 1:
         raise RoutingError(f"{label!r} has shape {tuple(tensor.shape)} in one row. {advice}")
     return tensor

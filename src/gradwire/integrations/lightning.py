@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from numbers import Number
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from gradwire.core.arguments import bad_argument, check_instance, check_name
@@ -86,10 +86,14 @@ class RouteCallback(_LoggingCallback):
         retain: Source | None = None,
     ) -> None:
         super().__init__()
-        if not (isinstance(router, Router | Split) or callable(router)):
+        if isinstance(router, nn.Module) or not (
+            isinstance(router, Router | Split) or callable(router)
+        ):
             expected = "what gw.route or gw.isolate returned, or a function that returns that"
             raise bad_argument(router, "RouteCallback's router", expected, RoutingError)
         self._given, self._routes = router, RouteSources(weights, silence, forget, retain)
+        if not callable(router):
+            self._routes.check(router)
         self._summary: dict[str, float] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,7 +137,8 @@ class RouteCallback(_LoggingCallback):
             self._summary = summary_scalars(self._router, _scaler(trainer))
 
     def _scalars(self, trainer: Any, step: int) -> dict[str, float]:
-        return self._summary
+        summary, self._summary = self._summary, {}  # a later batch may have no backward
+        return summary
 
 
 class WatchCallback(_LoggingCallback):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from gradwire.core.arguments import brief, check_name, check_number
+from gradwire.core.arguments import bad_argument, brief, check_name, check_number
 from gradwire.core.errors import RoutingError, suggest
 from gradwire.routing import Batch, Router, Split, per_token
 
@@ -54,24 +54,16 @@ class RouteSources:
                 )
             for name, source in (sources or {}).items():
                 check_name(name, f"Each key of {argument}=", RoutingError)
-                if isinstance(source, Real) and not isinstance(source, bool):
-                    check_number(source, f"The value for {name!r}", RoutingError)
-                if not (isinstance(source, str | Real) or callable(source)):
-                    raise RoutingError(
-                        f"{name!r} needs a column's name, a number or a function, got a "
-                        f"{type(source).__name__}. A column with a value for each token needs no "
-                        "gw.per_token."
-                    )
-                self.sources[argument, name] = source
+                self.sources[argument, name] = _checked(source, argument, name)
 
-    def check(self, routing: object, model: nn.Module) -> Router:
+    def check(self, routing: object, model: nn.Module | None = None) -> Router:
         """Return the router, if the routes fit it and it is attached to this model."""
         router = routing.router if isinstance(routing, Split) else routing
         if not isinstance(router, Router):
             raise RoutingError(
-                f"Expected what gw.route or gw.isolate returned, got a {type(routing).__name__}."
+                f"Expected what gw.route or gw.isolate returned, got {brief(routing)}."
             )
-        if not (router.active and any(module is router.model for module in model.modules())):
+        if not router.active or (model is not None and router.model not in model.modules()):
             raise RoutingError(
                 "The router was removed, or is attached to another model than the trainer's. "
                 "Call gw.route or gw.isolate on the very model that is trained."
@@ -109,12 +101,35 @@ class RouteSources:
         return routing.batch(found["weights"], silence=found["silence"])
 
 
+def _checked(source: Any, argument: str, name: str) -> Source:
+    """Return a source, with one number for every example as a plain `float` or `bool`."""
+    what = f"{name}=" if argument == "labels" else f"{argument}[{name!r}]"
+    if isinstance(source, str):
+        return check_name(source, f"The column for {what}", RoutingError)
+    if callable(source) and not isinstance(source, nn.Module | type):
+        function: Callable[[Any], Any] = source
+        return function
+    if not isinstance(source, Real):
+        raise RoutingError(
+            f"{what} needs a column's name, a number or a function, got {brief(source)}. A column "
+            "with a value for each token needs no gw.per_token."
+        )
+    if source in (0, 1):
+        return bool(source)
+    if argument != "weights":
+        raise bad_argument(source, what, "a column's name, a function, 0 or 1", RoutingError)
+    return check_number(source, what, RoutingError)
+
+
 def _as_flags(value: Any) -> Any:
     """Datasets often keep flags as 0 and 1. Anything else is left for the router to refuse."""
-    if isinstance(value, Tensor) and value.dtype != torch.bool:
-        value = value.cpu()
-        return value.bool() if ((value == 0) | (value == 1)).all() else value
-    return value
+    try:
+        flags = torch.as_tensor(value).cpu()
+    except (TypeError, ValueError, RuntimeError):
+        return value
+    return (
+        flags.bool() if flags.dtype == torch.bool or ((flags == 0) | (flags == 1)).all() else value
+    )
 
 
 def summary_scalars(router: Router, scaler: torch.amp.GradScaler | None) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Route each batch of a `Trainer` by columns of its dataset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -110,12 +111,14 @@ class _TrainerRouting(Handle):
         used = model_columns(trainer)
         hidden = [s for s in self._columns.values() if isinstance(s, str) and s not in used]
         columns, shown = self._columns if training else {}, used if dropping else None
-        trainer.data_collator = Collator(collator, columns, self._tokens, hidden, shown)
-        trainer.args.remove_unused_columns = False
-        try:
+        with ExitStack() as stack:
+            collator = Collator(collator, columns, self._tokens, hidden, shown)
+            stack.enter_context(_setting(trainer, "data_collator", collator))
+            stack.enter_context(_setting(trainer.args, "remove_unused_columns", False))
+            if dropping and trainer.args.length_column_name not in used:
+                # The sampler would not have seen that column either, and it changes the order.
+                stack.enter_context(_setting(trainer.args, "length_column_name", None))
             return inner(*args, **kwargs)
-        finally:
-            trainer.data_collator, trainer.args.remove_unused_columns = collator, dropping
 
     def _step(
         self,
@@ -143,6 +146,16 @@ class _TrainerRouting(Handle):
         return inner(logs | self._summary if "loss" in logs else logs, *args, **kw)
 
 
+@contextmanager
+def _setting(target: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(target, name)
+    setattr(target, name, value)
+    try:
+        yield
+    finally:
+        setattr(target, name, before)
+
+
 def _check_parallelism(trainer: Any) -> None:
     if trainer.args.n_gpu > 1:
         raise unsupported_parallelism("nn.DataParallel")
@@ -159,8 +172,10 @@ def _will_log(trainer: Any) -> bool:
     """
     state, accumulation = trainer.state, trainer.accelerator.gradient_state
     step, strategy = state.global_step + 1, trainer.args.logging_strategy
+    # The trainer reads a step's batches ahead, and may have run a loader without a length out.
+    ends_epoch = accumulation.end_of_dataloader or not accumulation.in_dataloader
     return bool(accumulation.sync_gradients) and (
         step in (1, state.max_steps)
         or (strategy == "steps" and step % state.logging_steps == 0)
-        or (strategy == "epoch" and accumulation.end_of_dataloader)
+        or (strategy == "epoch" and ends_epoch)
     )
