@@ -34,7 +34,7 @@ class QuietUnits:
     """For each unit of each layer, the watched steps since its last gradient, in one vector."""
 
     def __init__(self) -> None:
-        self.steps = torch.zeros(0, device="cpu")
+        self.steps = torch.zeros(0, dtype=torch.float32, device="cpu")
         self.places: dict[int, range] = {}
         self._layout: list[tuple[list[int], int]] = []  # of the last step's peaks
         self._targets = self._present = self.steps  # for that layout
