@@ -15,6 +15,7 @@ from gradwire.core.handles import Handle
 __all__ = [
     "REST",
     "AttentionLayout",
+    "BackwardCall",
     "Batch",
     "Capture",
     "Finding",
@@ -47,6 +48,7 @@ __all__ = [
     "load_region",
     "mark_examples",
     "masks",
+    "op",
     "out_features",
     "per_token",
     "prune",
@@ -59,6 +61,7 @@ __all__ = [
     "rules",
     "save_region",
     "select",
+    "straight_through",
     "tap",
     "top_entries",
     "watch",
@@ -68,14 +71,17 @@ if TYPE_CHECKING:
     # A function that has its module's name comes from there, or tools take it for the module.
     from gradwire import rules
     from gradwire.edges import (
+        BackwardCall,
         Capture,
         Record,
         Site,
         at_forward,
         capture,
+        op,
         register_full_backward_hook,
         register_full_backward_pre_hook,
         rewrite,
+        straight_through,
         tap,
     )
     from gradwire.holding import Hold, ablate, freeze, prune

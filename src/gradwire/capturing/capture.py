@@ -1,13 +1,13 @@
 """`gw.capture`, and the handle that it returns."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
 from gradwire.capturing.eager import EagerRecorder
-from gradwire.capturing.fused_layers import disable_fused_paths
 from gradwire.capturing.record import Record, RecordedCall
 from gradwire.capturing.traced import GraphCapture, TracedRecorder
 from gradwire.core.calls import Depth, Proceed
@@ -18,29 +18,30 @@ from gradwire.module_io.checkpoint_replay import CheckpointPhase
 from gradwire.module_io.execution import EAGER, TRACED
 from gradwire.module_io.grad_scaler import prepare_scaler
 from gradwire.module_io.interceptor import ModuleInterceptor
-from gradwire.selection import select
-from gradwire.selection.where import Where
+from gradwire.module_io.ops.sites import OpSite, Place, WhereOrOp, module_of, select_places
 from gradwire.torch_compat.autograd import in_func_transform
 
 
 def capture(
-    model: nn.Module, where: Where = "", *, scaler: torch.amp.GradScaler | None = None
+    model: nn.Module, where: WhereOrOp = "", *, scaler: torch.amp.GradScaler | None = None
 ) -> "Capture":
-    """Record the arguments, outputs and gradients of each call of the selected modules.
+    """Record the arguments, outputs and gradients of each call of the selected modules or ops.
 
     A capture sits outside all rules. It works on a frozen model too: outputs then need a gradient.
 
     Args:
         model: The model, which may be wrapped by DDP or `torch.compile`.
-        where: Which modules, as in `gw.select`. By default the model itself.
+        where: Which modules, as in `gw.select`, or a `gw.op`. By default the model itself.
         scaler: Your `GradScaler`, for the recorded gradients to be unscaled.
 
     Raises:
         SelectionError: If `where` matches nothing.
     """
-    selected = select(model, where)
+    selected = select_places(model, where)
     prepare_scaler(scaler)
-    return Capture(model, selected, scaler)
+    handle = Capture(model, selected, scaler)
+    handle._where = where
+    return handle
 
 
 class Capture(Attachment):
@@ -49,21 +50,23 @@ class Capture(Attachment):
     `seen[name]` is the `Record` of a module's one call. Iterating gives the names that ran.
     """
 
+    _observes = True
+
     def __init__(
-        self, model: nn.Module, selected: dict[str, nn.Module], scaler: torch.amp.GradScaler | None
+        self, model: nn.Module, selected: dict[str, Place], scaler: torch.amp.GradScaler | None
     ) -> None:
-        super().__init__("capture", model, selected)
-        self._interceptors = {
-            n: _CaptureInterceptor(model, n, m, scaler) for n, m in selected.items()
-        }
-        with self._undo as undo:
-            for interceptor in self._interceptors.values():
-                interceptor.attach()
-                undo.callback(interceptor.detach)
-                self._expect_call(interceptor.attached)
-            for enable_again in disable_fused_paths(model, selected.values()):
-                undo.callback(enable_again)
-            self._undo = undo.pop_all()
+        super().__init__("capture", model, None)
+        self._scaler = scaler
+        self._interceptors: dict[str, _CaptureInterceptor] = {}
+        self._attach(selected)
+
+    def _attach_one(self, name: str, place: Place, undo: ExitStack) -> AttachedModule:
+        interceptor = _CaptureInterceptor(self._model, name, place, self._scaler)
+        undo.callback(interceptor.attach(place if isinstance(place, OpSite) else None))
+        if name in self._interceptors:  # another module has taken its name
+            interceptor.records = self._interceptors[name].records
+        self._interceptors[name] = interceptor
+        return interceptor.attached
 
     def calls(self, name: str) -> list[Record]:
         """Return the records of all the module's calls, in the order that they started."""
@@ -103,10 +106,10 @@ class Capture(Attachment):
 
 class _CaptureInterceptor(ModuleInterceptor[RecordedCall]):
     def __init__(
-        self, model: nn.Module, name: str, module: nn.Module, scaler: torch.amp.GradScaler | None
+        self, model: nn.Module, name: str, place: Place, scaler: torch.amp.GradScaler | None
     ) -> None:
-        super().__init__(name, module, Depth.CAPTURE)
-        self.attached, self.scaler = AttachedModule(name, module), scaler
+        super().__init__(name, module_of(place), Depth.CAPTURE)
+        self.attached, self.scaler = AttachedModule(name, place), scaler
         self.records: dict[RecordedCall, Record] = {}
         self.model, self.for_graphs = model, GraphCapture(self)
 
@@ -136,6 +139,7 @@ class _CaptureInterceptor(ModuleInterceptor[RecordedCall]):
                     "Return them from the function, or remove the capture."
                 )
             recorder = EagerRecorder(self.label, call, first_run, self.is_frozen)
+            recorder.is_op = self.op_site is not None
             return EAGER.call(recorder, proceed, args, kwargs)
         except BaseException:
             if first_run:

@@ -28,6 +28,8 @@ class EagerRecorder(CallHandler):
     """Fills in a `RecordedCall`. A recomputation builds the same graph, but records no values."""
 
     observes = True
+    is_op = False
+    """Ops also make constants, such as masks, which in a trainable model get no gradient."""
 
     def __init__(
         self, label: ModuleLabel, call: RecordedCall, first_run: bool, is_frozen: Callable[[], bool]
@@ -72,7 +74,7 @@ class EagerRecorder(CallHandler):
 
         def replace(key: KeyPath, tensor: Tensor) -> Tensor:
             at = index_of(tensor, tensors)
-            if not (torch.is_grad_enabled() and is_differentiable(tensor)) or tensor.is_inference():
+            if not self._gets_gradient(tensor):
                 with no_torch_function():
                     copies[at] = tensor.detach().clone()
                 return tensor
@@ -96,6 +98,11 @@ class EagerRecorder(CallHandler):
                 output, (copies[index_of(t, tensors)] for t in tensors)
             )
         return aliases
+
+    def _gets_gradient(self, output: Tensor) -> bool:
+        if not (torch.is_grad_enabled() and is_differentiable(output)) or output.is_inference():
+            return False
+        return output.requires_grad or not self.is_op or self.is_frozen()
 
     def on_intermediate(self, at: int, tensor: Tensor, replacement: Tensor) -> GradHook:
         if self.first_run:

@@ -1,58 +1,146 @@
-"""A handle on selected modules, which warns if one of them never ran."""
+"""A handle on selected modules and ops. It follows the model, and warns if one never ran."""
 
 import warnings
 from contextlib import ExitStack
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.hooks import unserializable_hook
 
-from gradwire.core.errors import GradwireWarning
+from gradwire.core.errors import GradwireWarning, SelectionError
 from gradwire.core.handles import Handle
 from gradwire.core.names import describe, join, named_modules
-from gradwire.module_io.call_handler import ModuleLabel
+from gradwire.module_io.fused_layers import disable_fused_paths, is_transformer
+from gradwire.module_io.ops.mode import OpFinder
+from gradwire.module_io.ops.sites import (
+    OpSite,
+    Place,
+    WhereOrOp,
+    label_of,
+    module_of,
+    select_places,
+)
+from gradwire.torch_compat.modules import own_children
+from gradwire.torch_compat.registry import Registry
 
 _ATTACHED_LATE = (
     "It binds to a forward, so attach it before the forward, not between forward and backward. "
     "If you did, the model skipped that module, or used its weights without calling it."
 )
+_NO_SUCH_CALL = (
+    "No such call was made while it was attached. gw.op does not see into fused kernels other than "
+    "attention's, nor into PyTorch's own functions."
+)
 
 
 class AttachedModule:
-    """One module of one handle, and whether it has run since it was attached."""
+    """One module or op of one handle, and whether it has run since it was attached."""
 
-    def __init__(self, name: str, module: nn.Module) -> None:
-        self.label = ModuleLabel(name, module)
-        self.ran = False
+    def __init__(self, name: str, place: Place) -> None:
+        self.place, self.label, self.ran = place, label_of(name, place), False
+        self.op = place.op if isinstance(place, OpSite) else None
 
 
 class Attachment(Handle):
     """Warns at once of modules that can never run, and on removal of those that did not."""
 
-    def __init__(self, feature: str, model: nn.Module, selected: dict[str, nn.Module]) -> None:
+    _observes = False
+    """If so, it needs calls that have no gradient too, and each of nested modules gets an op."""
+
+    def __init__(self, feature: str, model: nn.Module, where: WhereOrOp | None) -> None:
         super().__init__()
-        self._feature = feature
+        self._feature, self._model, self._where = feature, model, where
+        self._attached: dict[str, tuple[AttachedModule, ExitStack]] = {}
         self._expected: list[AttachedModule] = []
+        self._never_called: dict[str, str] = {}
+        self._members: set[int] = set()
+        self._group = object()
         self._parameter_hooks = self._undo.enter_context(ExitStack())
-        modules = dict(named_modules(model))
-        self._never_called = {n: why for n in selected if (why := _why_never_called(n, modules))}
-        parents = {name.rpartition(".")[0] for name in selected if name}
-        for name, why in self._never_called.items():
-            # A broad selection needs no warning: it also has the module's parent or children.
-            if name not in parents and (not name or name.rpartition(".")[0] not in selected):
-                self._warn(f"will never run on {describe(name, selected[name])}: {why}", 4)
 
-    def _expect_call(self, attached: AttachedModule) -> None:
-        if attached.label.name not in self._never_called:
-            self._expected.append(attached)
+    def _attach_one(self, name: str, place: Place, undo: ExitStack) -> AttachedModule | None:
+        """Attach to a module or an op. Return `None` if there is nothing to do there."""
+        raise NotImplementedError
 
-    def _warn_if_backward_comes_first(self, model: nn.Module) -> None:
+    def _attach(self, selected: dict[str, Place]) -> None:
+        """Attach to all of these, or to none."""
+        modules = dict(named_modules(self._model))
+        transformers = list(filter(is_transformer, modules.values()))
+        added = {}
+        with ExitStack() as all_undo:
+            for name, place in selected.items():
+                undo = all_undo.enter_context(ExitStack())
+                if (attached := self._attach_one(name, place, undo)) is None:
+                    continue
+                added[name] = attached, undo
+                if isinstance(place, OpSite):
+                    place.group = None if self._observes else self._group
+                    undo.callback(OpFinder(place).attach())
+                if attached.op or self._observes:
+                    for enable in disable_fused_paths(
+                        transformers, module_of(place), bool(attached.op)
+                    ):
+                        undo.callback(enable)
+                undo.callback(_FOLLOWING.add(self, owner=attached))
+            self._find_never_called(selected, modules)
+            self._undo.enter_context(all_undo.pop_all())
+        self._attached |= added
+        self._expected += [a for name, (a, _) in added.items() if name not in self._never_called]
+        self._members = set(map(id, modules.values()))
+
+    def _find_never_called(self, selected: dict[str, Place], modules: dict[str, nn.Module]) -> None:
+        names = {n: p.module_name if isinstance(p, OpSite) else n for n, p in selected.items()}
+        all_names = {*names.values(), *self._attached}
+        parents = {name.rpartition(".")[0] for name in all_names if name}
+        for key, name in names.items():
+            if why := _why_never_called(name, modules):
+                self._never_called[key] = why
+                # A broad selection needs no warning: it also has the module's parent or children.
+                if name not in parents and (not name or name.rpartition(".")[0] not in all_names):
+                    self._warn(f"will never run on {describe(name, modules[name])}: {why}", 5)
+
+    def _follow_model(self) -> None:
+        """Select again, after a module was set in the model.
+
+        A module that has only moved, as into a wrapper, stays unless another took its name.
+        """
+        members = {id(module) for _, module in named_modules(self._model)}
+        try:
+            selected = {} if self._where is None else select_places(self._model, self._where)
+        except SelectionError:
+            selected = {}
+        gone, kept = {}, set()
+        for name, (attached, undo) in self._attached.items():
+            module = module_of(attached.place)
+            if name in selected and module_of(selected[name]) is not module:
+                gone[name] = attached, undo
+                continue
+            kept.add((id(module), attached.op))
+            if id(module) in self._members and id(module) not in members:
+                self._warn(f"is on {attached.label}, which has left the model. Attach it again.", 4)
+        self._attach(
+            {
+                name: place
+                for name, place in selected.items()
+                if (id(module_of(place)), place.op if isinstance(place, OpSite) else None)
+                not in kept
+            }
+        )
+        for name, (attached, undo) in gone.items():
+            undo.close()
+            if self._attached[name][0] is attached:
+                del self._attached[name]
+            self._expected = [other for other in self._expected if other is not attached]
+
+    def _warn_if_backward_comes_first(self) -> None:
         """Warn in the next backward if no module has run by then. `remove` may never be called.
 
         To notice that backward, hook one parameter near each end of the selection.
         """
-        modules, nearby = dict(named_modules(model)), list[Tensor]()
+        modules, nearby = dict(named_modules(self._model)), list[Tensor]()
         for attached in self._expected[:1] + self._expected[1:][-1:]:
-            name = attached.label.name
+            place = attached.place
+            name = place.module_name if isinstance(place, OpSite) else attached.label.name
             while not (trainable := _trainable(modules[name])) and name:
                 name = name.rpartition(".")[0]
             nearby += trainable
@@ -72,11 +160,15 @@ class Attachment(Handle):
 
     def _warn_of_idle_modules(self, stacklevel: int) -> None:
         self._warn_of_no_effect(stacklevel + 1)
-        idle = [str(attached.label) for attached in self._expected if not attached.ran]
-        self._expected = []
+        expected, self._expected = self._expected, []
+        # An op need not occur in each of the modules that it is looked for in.
+        found = {attached.op for attached in expected if attached.ran and attached.op}
+        idle = [a for a in expected if not a.ran and a.op not in found]
         if idle:
-            names = ", ".join(idle[:3]) + (f" and {len(idle) - 3} more" if len(idle) > 3 else "")
-            self._warn(f"never ran on {names}. {_ATTACHED_LATE}", stacklevel + 1)
+            names = ", ".join(str(attached.label) for attached in idle[:3])
+            names += f" and {len(idle) - 3} more" if len(idle) > 3 else ""
+            why = _NO_SUCH_CALL if idle[0].op else _ATTACHED_LATE
+            self._warn(f"never ran on {names}. {why}", stacklevel + 1)
 
     def _warn(self, message: str, stacklevel: int) -> None:
         warnings.warn(f"This {self._feature} {message}", GradwireWarning, stacklevel=stacklevel + 1)
@@ -91,6 +183,30 @@ class Attachment(Handle):
         if exc_info[0] is None:
             self._warn_of_idle_modules(2)
         self._expected = []
+
+
+def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PyTorch calls this just before it sets a child, so set the child for a moment."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    handles = [handle for handle in _FOLLOWING.items() if id(parent) in handle._members]
+    if not handles:
+        return
+    children = own_children(parent)
+    existed, before = name in children, children.get(name)
+    children[name] = child
+    try:
+        for handle in handles:
+            handle._follow_model()
+    finally:
+        children[name] = before
+        if not existed:
+            del children[name]
+
+
+_FOLLOWING: Registry[Attachment] = Registry(
+    lambda: register_module_module_registration_hook(_on_registration).remove
+)
 
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:

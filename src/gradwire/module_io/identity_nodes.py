@@ -100,6 +100,17 @@ class _HookedCopyForDynamo(HookFunction):
         return ctx.hook(grad), None
 
 
+class _HookedZeros(HookFunction):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, hook: GradHook) -> Tensor:
+        ctx.hook = hook
+        return torch.full_like(tensor, -0.0)  # adding +0.0 would turn -0.0 into +0.0
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        return ctx.hook(grad), None
+
+
 class _AliasWithHistory(Function):
     @staticmethod
     def forward(ctx: Any, history: Tensor, memory: tuple[Tensor]) -> Tensor:
@@ -176,6 +187,16 @@ def with_joint_hook(
     if not OPEN.batches:
         return apply(hook, zeros, *tensors)
     return apply_identity(tensors, lambda ts, whole: apply(hook, zeros, *ts))
+
+
+def zeros_with_grad_hook(tensor: Tensor, hook: GradHook) -> Tensor:
+    """Return zeros to add to another tensor, whose gradient then also goes to `tensor`."""
+    return apply_identity([tensor], lambda ts, whole: [_HookedZeros.apply(ts[0], hook)])[0]
+
+
+def unchanged(grad: Tensor) -> Tensor:
+    """The hook that does nothing."""
+    return grad
 
 
 def alias_with_history(memory: Tensor, history: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from gradwire.core.errors import RuleError
 from gradwire.module_io.call_handler import ModuleLabel
 from gradwire.module_io.execution import Execution
 from gradwire.rules import BuiltinRule
+from gradwire.torch_compat.dynamo import trace_time_constant
 
 
 class Edge(NamedTuple):
@@ -21,6 +22,7 @@ class Edge(NamedTuple):
     label: ModuleLabel
     side: str
     key: KeyPath
+    call: int | None = None
 
     def __str__(self) -> str:
         if self.label.module is None:
@@ -36,6 +38,8 @@ class Site:
             or `()` for an output that is one tensor.
     """
 
+    _call: int | None = None
+
     def __init__(self, label: ModuleLabel, key: KeyPath, value: Tensor) -> None:
         self._label, self.key, self._value, self._copied = label, key, value, False
 
@@ -50,17 +54,32 @@ class Site:
         return self._value
 
     @property
+    def call(self) -> int:
+        """How many calls of this module or op came earlier in this call of the model."""
+        if self._call is None:
+            _refuse_call_number()
+        return cast(int, self._call)
+
+    @property
     def name(self) -> str:
-        """The module's name in the model. Empty for `tap`."""
+        """The module's name in the model, or an op's as in a capture. Empty for `tap`."""
         return self._label.name
 
     @property
     def module(self) -> nn.Module | None:
-        """The module. `None` for `tap`."""
+        """The module, or the one that the op was called in. `None` for `tap`."""
         return self._label.module
 
     def __repr__(self) -> str:
         return f"Site(name={self.name!r}, key={self.key!r})"
+
+
+@trace_time_constant
+def _refuse_call_number() -> None:
+    raise RuleError(
+        "site.call counts within an eager call of the model that was given to gw.rewrite. It is "
+        "unknown outside such a call, in gw.tap and in compiled code. Use gw.op(..., call=n)."
+    )
 
 
 class AtForward:
@@ -72,12 +91,15 @@ class AtForward:
     def make_rule(self, edge: Edge, value: Tensor, execution: Execution) -> "Rule | None":
         """Call the factory for one edge, whose tensor is `value`."""
         site = Site(edge.label, edge.key, value)
+        site._call = edge.call
         if execution.traced:
             return self.factory(site)
         reference = weakref.ref(site)
         try:
             with torch.no_grad():
                 rule = self.factory(site)
+        except RuleError:
+            raise
         except Exception as error:
             raise RuleError(
                 f"The at_forward factory for {edge} raised {error!r}. It is called as "

@@ -14,6 +14,7 @@ from gradwire.core.calls import Proceed
 from gradwire.core.containers import KeyPath, index_of, is_opaque
 from gradwire.core.errors import GradwireWarning
 from gradwire.module_io.attachment import AttachedModule
+from gradwire.module_io.call_counter import CallCounter
 from gradwire.module_io.call_handler import Args, CallHandler, Kwargs, ModuleLabel, map_distinct
 from gradwire.module_io.checkpoint_replay import (
     GRAPH_SETTINGS,
@@ -24,6 +25,7 @@ from gradwire.module_io.checkpoint_replay import (
 from gradwire.module_io.execution import EAGER, TRACED, Execution, is_differentiable
 from gradwire.module_io.identity_nodes import GradHook, hook_of
 from gradwire.module_io.interceptor import SharedInterceptor
+from gradwire.module_io.ops.sites import OpSite
 from gradwire.rewriting.at_forward import Edge
 from gradwire.rewriting.parameter_hooks import ParameterHooks
 from gradwire.rewriting.rule_chain import FreedAfterBackward, RuleChain
@@ -31,19 +33,31 @@ from gradwire.torch_compat.autograd import in_func_transform
 from gradwire.torch_compat.dynamo import call_now_on_old_dynamo, with_side_effects
 
 
-class ModuleRules(AttachedModule):
-    """The rules that one `rewrite` has on one module, by side."""
+class ModuleRules:
+    """The rules that one `rewrite` has for one interceptor, by side."""
 
-    def __init__(self, name: str, module: nn.Module, chains: dict[str, RuleChain]) -> None:
-        super().__init__(name, module)
-        self.chains = chains
+    def __init__(
+        self, attached: AttachedModule, chains: dict[str, RuleChain], counter: CallCounter | None
+    ) -> None:
+        self.attached, self.label = attached, attached.label
+        self.chains, self.counter = chains, counter
+
+    def start_call(self) -> int | None:
+        """Note a new eager call, and return its `site.call`."""
+        self.attached.ran = True
+        if self.counter is None:
+            return None
+        if isinstance(self.attached.place, OpSite):  # counted even where it is not selected
+            return self.counter.latest(self.attached.place)
+        self.counter.count(self)
+        return self.counter.latest(self)
 
 
 class CallRules:
     """The rules that apply to one call. A checkpoint's recomputation gets this object again."""
 
-    def __init__(self, rewrites: tuple[ModuleRules, ...]) -> None:
-        self.rewrites = rewrites
+    def __init__(self, rewrites: tuple[ModuleRules, ...], numbers: Sequence[int | None]) -> None:
+        self.rewrites, self.numbers = rewrites, numbers
         self.sides = [side for rewrite in rewrites for side in rewrite.chains]
         self.hooks: dict[tuple[str, KeyPath], GradHook | None] = {}
         self.is_noted = False
@@ -57,9 +71,9 @@ class CallRules:
         if not execution.traced and (side, key) in self.hooks:
             return self.hooks[side, key]
         parts, per_call = [], False
-        for rewrite in self.rewrites:
+        for rewrite, number in zip(self.rewrites, self.numbers, strict=True):
             if (chain := rewrite.chains.get(side)) is not None:
-                edge = Edge(rewrite.label, side, key)
+                edge = Edge(rewrite.label, side, key, number)
                 if (part := chain.hook_for(edge, value, execution)) is not None:
                     parts.append(part)
                     per_call = per_call or chain.per_call
@@ -131,9 +145,7 @@ class RuleInterceptor(SharedInterceptor[CallRules, ModuleRules]):
         rewrites, rules = self.items, self._reusable
         if rules is not None and rules.rewrites is rewrites and not is_logging():
             return rules
-        for rewrite in rewrites:
-            rewrite.ran = True
-        rules = CallRules(rewrites)
+        rules = CallRules(rewrites, [rewrite.start_call() for rewrite in rewrites])
         if not is_logging() and all(c.reusable for r in rewrites for c in r.chains.values()):
             self._reusable = rules
         return rules
@@ -181,7 +193,7 @@ class RuleInterceptor(SharedInterceptor[CallRules, ModuleRules]):
     def run_traced(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
         with_side_effects(_mark_as_run)(self)
         call_now_on_old_dynamo(_mark_as_run, self)
-        rules = CallRules(self.items)
+        rules = CallRules(self.items, [None] * len(self.items))
         return self.run_eager(rules, CheckpointPhase.FORWARD, proceed, args, kwargs, TRACED)
 
     def snapshot(self) -> ContextFactory:
@@ -202,7 +214,7 @@ class RuleInterceptor(SharedInterceptor[CallRules, ModuleRules]):
 def _mark_as_run(interceptor: RuleInterceptor) -> None:
     interceptor.read_by_graph = True
     for rewrite in interceptor.items:
-        rewrite.ran = True
+        rewrite.attached.ran = True
 
 
 class _RuleHandler(CallHandler):

@@ -1,15 +1,22 @@
-"""Attach rules to modules."""
+"""Attach rules to modules and ops."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
 
-from gradwire.core.calls import Depth
+from gradwire.core.calls import Depth, intercept
 from gradwire.core.errors import RuleError
 from gradwire.core.handles import Handle
-from gradwire.core.names import describe
-from gradwire.module_io.attachment import Attachment
+from gradwire.core.names import unwrap
+from gradwire.module_io.attachment import AttachedModule, Attachment
+from gradwire.module_io.call_counter import CallCounter
 from gradwire.module_io.grad_scaler import prepare_scaler
+from gradwire.module_io.ops.sites import OpSite, Place, WhereOrOp, label_of, select_places
 from gradwire.rewriting.at_forward import Rule
+from gradwire.rewriting.backward_rule import BackwardCall, BackwardInterceptor, backward_chain
 from gradwire.rewriting.interceptor import ModuleRules, RuleInterceptor
 from gradwire.rewriting.outputs_for_params.interceptor import (
     SIDE,
@@ -17,30 +24,31 @@ from gradwire.rewriting.outputs_for_params.interceptor import (
     check_is_layer,
 )
 from gradwire.rewriting.rule_chain import RuleChain
-from gradwire.selection import select
-from gradwire.selection.where import Where
 
 # Rules run inside the full backward hooks. `outputs_for_params` may run a layer twice, so it is
 # innermost.
-_RULES_DEPTH, _OUTPUTS_FOR_PARAMS_DEPTH = Depth.RULES + 1, Depth.RULES + 2
+_RULES_DEPTH, _BACKWARD_DEPTH = Depth.RULES + 1, Depth.RULES + 2
+STRAIGHT_THROUGH_DEPTH, _OUTPUTS_FOR_PARAMS_DEPTH = Depth.RULES + 3, Depth.RULES + 4
 _ON_PARAMETERS = ("params", SIDE)
 _WHY_NO_GRADIENT = {
     "inputs": "no input needs one, or nothing differentiable is computed from it. To cross an op "
     "such as argmin, use gw.straight_through.",
     "outputs": "no output needs one. Is the model frozen, or the output an integer?",
+    "backward": "no input needs one.",
     **dict.fromkeys(_ON_PARAMETERS, "its parameters are frozen or unused."),
 }
 
 
 def rewrite(
     model: nn.Module,
-    where: Where = "",
+    where: WhereOrOp = "",
     *,
     inputs: Rule | None = None,
     outputs: Rule | None = None,
     params: Rule | None = None,
     outputs_for_params: Rule | None = None,
     scaler: torch.amp.GradScaler | None = None,
+    backward: Callable[[BackwardCall], Any] | None = None,
 ) -> Handle:
     """Change the gradients at the inputs, outputs and parameters of the selected modules.
 
@@ -50,7 +58,7 @@ def rewrite(
 
     Args:
         model: The model, which may be wrapped by DDP or `torch.compile`.
-        where: Which modules, as in `gw.select`. By default the model itself.
+        where: Which modules, as in `gw.select`, or a `gw.op`. By default the model itself.
         inputs: Gets the gradient that the module sends to each input, without what a skip
             connection adds.
         outputs: Gets the gradient that arrives at each output.
@@ -60,6 +68,9 @@ def rewrite(
             Input gradients stay whole. For a layer, not a container.
         scaler: Your `GradScaler`. Rules then see unscaled gradients, and an overflow still
             reaches the scaler.
+        backward: A function of a `BackwardCall`, which has the call's values and the gradients
+            on both sides. It returns the first input's gradient, or a tuple for the positional
+            tensors. It runs after `outputs` rules and before `inputs` rules.
 
     Returns:
         A handle with `remove()`, which is also a context manager.
@@ -71,44 +82,62 @@ def rewrite(
     """
     given = {"inputs": inputs, "outputs": outputs, "params": params, SIDE: outputs_for_params}
     chains = {s: RuleChain(rule, s, scaler) for s, rule in given.items() if rule is not None}
+    if backward is not None:
+        chains["backward"] = backward_chain(backward, scaler)
     if not chains:
         raise RuleError(
-            "gw.rewrite got no rule. Give at least one of inputs=, outputs=, params= and "
-            "outputs_for_params=."
+            "gw.rewrite got no rule. Give at least one of inputs=, outputs=, params=, "
+            "outputs_for_params= and backward=."
         )
-    selected = select(model, where)
     prepare_scaler(scaler)
-    return _RewriteHandle(model, selected, chains)
+    return _RewriteHandle(model, where, chains)
 
 
 class _RewriteHandle(Attachment):
-    def __init__(
-        self, model: nn.Module, selected: dict[str, nn.Module], chains: dict[str, RuleChain]
-    ) -> None:
-        owners = {n: m for n, m in selected.items() if next(m.parameters(), None) is not None}
+    def __init__(self, model: nn.Module, where: WhereOrOp, chains: dict[str, RuleChain]) -> None:
+        selected = select_places(model, where)
         for side in _ON_PARAMETERS:
-            if side in chains and not owners:
-                raise RuleError(
-                    f"The {side} rule has nothing to act on: no selected module, such as "
-                    f"{next(iter(selected))!r}, has parameters. Select the layers that do."
-                )
-        for name, module in owners.items() if SIDE in chains else ():
-            check_is_layer(name, module)
-        super().__init__("rewrite", model, selected)
-        self._unchecked, self._first = dict(chains), describe(*next(iter(selected.items())))
-        with self._undo as undo:
-            for name, module in selected.items():
-                own = {s: c for s, c in chains.items() if name in owners or s not in _ON_PARAMETERS}
-                rules = ModuleRules(name, module, own)
-                if own.keys() - {SIDE}:
-                    undo.callback(RuleInterceptor.add(name, module, _RULES_DEPTH, rules))
-                if SIDE in own:
-                    depth = _OUTPUTS_FOR_PARAMS_DEPTH
-                    undo.callback(OutputsForParamsInterceptor.add(name, module, depth, rules))
-                if own:
-                    self._expect_call(rules)
-            self._warn_if_backward_comes_first(model)
-            self._undo = undo.pop_all()
+            if side in chains:
+                _check_has_parameters(side, selected)
+        super().__init__("rewrite", model, where)
+        self._chains, self._unchecked, self._counter = chains, dict(chains), None
+        self._first = label_of(*next(iter(selected.items())))
+        with ExitStack() as undo:
+            if any(chain.has_factory for chain in chains.values()):
+                self._counter = CallCounter()
+                undo.callback(intercept(unwrap(model), self._counter.around_model, Depth.CAPTURE))
+            self._attach(selected)
+            self._undo.enter_context(undo.pop_all())
+        self._warn_if_backward_comes_first()
+
+    def _attach_one(self, name: str, place: Place, undo: ExitStack) -> AttachedModule | None:
+        attached, chains = AttachedModule(name, place), self._chains
+
+        def add(
+            kind: type[RuleInterceptor], depth: int, *sides: str, prepend: bool = False
+        ) -> None:
+            if own := {side: chains[side] for side in sides if side in chains}:
+                rules = ModuleRules(attached, own, self._counter)
+                undo.callback(kind.add(name, place, depth, rules, prepend))
+
+        if isinstance(place, OpSite):
+            place.counter = self._counter
+            # Rules run in the order attached: outermost first on outputs, innermost on inputs.
+            add(RuleInterceptor, Depth.RULES, "outputs")
+            add(RuleInterceptor, _RULES_DEPTH, "inputs", prepend=True)
+            add(BackwardInterceptor, _BACKWARD_DEPTH, "backward", prepend=True)
+            return attached
+        if _has_parameters(place):
+            if SIDE in chains:
+                check_is_layer(name, place)
+            add(RuleInterceptor, _RULES_DEPTH, "inputs", "outputs", "params")
+            add(OutputsForParamsInterceptor, _OUTPUTS_FOR_PARAMS_DEPTH, SIDE)
+        elif chains.keys() <= set(_ON_PARAMETERS):
+            return None
+        else:
+            add(RuleInterceptor, _RULES_DEPTH, "inputs", "outputs")
+        add(BackwardInterceptor, _BACKWARD_DEPTH, "backward")
+        return attached
 
     def _warn_of_no_effect(self, stacklevel: int) -> None:
         for side, chain in list(self._unchecked.items()):
@@ -117,7 +146,23 @@ class _RewriteHandle(Attachment):
                 self._warn(f"{message}: {_WHY_NO_GRADIENT[side]}", stacklevel + 1)
 
 
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _check_has_parameters(side: str, selected: dict[str, Place]) -> None:
+    modules = [place for place in selected.values() if not isinstance(place, OpSite)]
+    if len(modules) < len(selected):
+        raise RuleError(f"An op has no {side} side. Use inputs=, or select the module.")
+    if not any(map(_has_parameters, modules)):
+        raise RuleError(
+            f"The {side} rule has nothing to act on: no selected module, such as "
+            f"{next(iter(selected))!r}, has parameters. Select the layers that do."
+        )
+
+
 def rewritten(module: nn.Module) -> bool:
     """Whether a `rewrite` is attached to this very module."""
-    interceptors = RuleInterceptor.of(module), OutputsForParamsInterceptor.of(module)
+    kinds = RuleInterceptor, OutputsForParamsInterceptor, BackwardInterceptor
+    interceptors = [kind.of(module) for kind in kinds]
     return any(found is not None and found.active for found in interceptors)

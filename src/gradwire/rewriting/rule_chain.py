@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from gradwire.torch_compat.amp import scale_of
 from gradwire.torch_compat.autograd import OutermostBackwardEnd, retains_graph
 from gradwire.torch_compat.dynamo import trace_time_constant
 
+Grad = TypeVar("Grad")
 _CONTRACT = "A rule takes one gradient and returns one tensor of the same shape"
 
 
@@ -30,7 +31,8 @@ class RuleChain:
         self.rules, self.side, self.scaler = tuple(_flatten(rule, side)), side, scaler
         builtins = [rule for rule in self.rules if isinstance(rule, BuiltinRule)]
         self.with_tensors = [rule for rule in builtins if rule.has_tensors]
-        self.per_call = bool(self.with_tensors) or any(isinstance(r, AtForward) for r in self.rules)
+        self.has_factory = any(isinstance(rule, AtForward) for rule in self.rules)
+        self.per_call = bool(self.with_tensors) or self.has_factory
         """Whether a hook holds data from its own forward, such as a mask."""
         self.reusable = not self.per_call and (
             scaler is not None or not any(rule.depends_on_scale for rule in builtins)
@@ -66,14 +68,14 @@ class RuleChain:
         return bound
 
 
-class FreedAfterBackward:
+class FreedAfterBackward(Generic[Grad]):
     """Drops a hook, and the tensors that it holds, when autograd frees its saved tensors."""
 
-    def __init__(self, hook: GradHook, edge: Edge) -> None:
-        self.hook: GradHook | None = hook
+    def __init__(self, hook: Callable[[Grad], Grad], edge: Edge) -> None:
+        self.hook: Callable[[Grad], Grad] | None = hook
         self.edge = edge
 
-    def __call__(self, grad: Tensor) -> Tensor:
+    def __call__(self, grad: Grad) -> Grad:
         if self.hook is None:
             raise GradwireError(
                 f"A second backward reached the rule on {self.edge}, which the first one freed. "

@@ -32,7 +32,7 @@ from gradwire.module_io.identity_nodes import GradHook, forbid_later_writes, hoo
 from gradwire.module_io.inplace import shared_outputs
 from gradwire.module_io.inplace.copies import call_under_torch_func, overlapping_inputs_error
 from gradwire.torch_compat.autograd import in_func_transform, next_node_number, node_number
-from gradwire.torch_compat.tensors import adopt_history, base_of, version
+from gradwire.torch_compat.tensors import adopt_history, base_of, version, version_or_zero
 
 _grad_fn = operator.attrgetter("grad_fn")
 
@@ -44,7 +44,7 @@ def call_with_aliases(handler: CallHandler, proceed: Proceed, args: Args, kwargs
     keys, inputs = find_tensors_in_call(args, kwargs)
     versions = []
     for tensor in inputs:
-        versions.append(version(tensor) if tensor.requires_grad else -1)
+        versions.append(version_or_zero(tensor))
     first_node = next_node_number()
     aliases = handler.on_inputs(args, kwargs, keys, inputs)
     if not handler.strict and len(inputs) > 1:
@@ -64,7 +64,7 @@ def call_with_aliases(handler: CallHandler, proceed: Proceed, args: Args, kwargs
             raise
     written = []  # the positions of the inputs that the module changed in place
     for at, tensor in enumerate(inputs):
-        if tensor.requires_grad and version(tensor) != versions[at]:
+        if aliases[at].requires_grad and version(tensor) != versions[at]:
             written.append(at)
         if nodes is not None and aliases[at] is not tensor:
             forbid_later_writes(nodes[at], aliases[at], handler.label)

@@ -12,7 +12,8 @@ from gradwire.core.open_batches import OPEN
 from gradwire.module_io.call_handler import Args, Kwargs
 from gradwire.module_io.checkpoint_replay import CheckpointPhase
 from gradwire.module_io.execution import Execution
-from gradwire.module_io.identity_nodes import GradHook
+from gradwire.module_io.identity_nodes import GradHook, unchanged
+from gradwire.module_io.ops.sites import OP_STATE
 from gradwire.rewriting.interceptor import CallRules, RuleInterceptor
 from gradwire.rewriting.outputs_for_params import two_backwards, with_kernel
 from gradwire.rewriting.outputs_for_params.two_forwards import TwoForwards
@@ -62,9 +63,9 @@ class OutputsForParamsInterceptor(RuleInterceptor):
 
         def hook_for(key: KeyPath, output: Tensor) -> GradHook:
             hook = rules.hook_for(SIDE, key, output, execution)
-            return two_backwards.unchanged if hook is None else hook
+            return unchanged if hook is None else hook
 
-        if self.has_class_forward and not OPEN.batches:
+        if self.has_class_forward and not OPEN.batches and OP_STATE.mode is None:
             call = with_kernel.parse_call(self.module, args, kwargs)
             if call is not None:
                 return with_kernel.run(call, hook_for, execution)

@@ -14,17 +14,12 @@ from gradwire.core.containers import KeyPath, index_of
 from gradwire.core.errors import GradwireError
 from gradwire.module_io.call_handler import Args, CallHandler, Kwargs, ModuleLabel, map_distinct
 from gradwire.module_io.execution import EAGER
-from gradwire.module_io.identity_nodes import GradHook, Grads, with_grad_hook
+from gradwire.module_io.identity_nodes import GradHook, Grads, unchanged, with_grad_hook
 from gradwire.module_io.nested_backward import SavedTensorCache, nested_grad
 from gradwire.rewriting.parameter_hooks import ParameterHooks
 from gradwire.torch_compat.autograd import next_node_number, node_number, retains_graph
 
 _HookFor = Callable[[KeyPath, Tensor], GradHook]
-
-
-def unchanged(grad: Tensor) -> Tensor:
-    """The hook that does nothing."""
-    return grad
 
 
 def run(

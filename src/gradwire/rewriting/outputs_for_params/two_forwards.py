@@ -25,7 +25,7 @@ from gradwire.core.errors import GradwireError
 from gradwire.core.open_batches import OPEN, apply_identity
 from gradwire.module_io.call_handler import Args, Kwargs, ModuleLabel, map_distinct
 from gradwire.module_io.execution import Execution
-from gradwire.module_io.identity_nodes import GradHook, Grads, HookFunction, with_grad_hook
+from gradwire.module_io.identity_nodes import GradHook, with_grad_hook, zeros_with_grad_hook
 from gradwire.module_io.parameter_override import TensorOverride
 from gradwire.torch_compat.dynamo import OLD_DYNAMO
 from gradwire.torch_compat.dynamo_tensors import assert_on_device
@@ -74,8 +74,7 @@ class TwoForwards:
             hook = hook_for(key, tensor)
             if tensor.requires_grad and not execution.traced:
                 tensor = with_grad_hook(tensor, _refuse_second_derivative)
-            zeros = apply_identity([other], lambda ts, whole: [_HookedZeros.apply(ts[0], hook)])
-            return tensor + zeros[0]
+            return tensor + zeros_with_grad_hook(other, hook)
 
         return replace_tensors(output, iter(map_distinct(keys, outputs, join)))
 
@@ -135,19 +134,6 @@ class _ZeroGradient(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return torch.zeros_like(grad)
-
-
-class _HookedZeros(HookFunction):
-    """Returns zeros to add to a tensor, and sends their gradient through a hook to its input."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, hook: GradHook) -> Tensor:
-        ctx.hook = hook
-        return torch.full_like(tensor, -0.0)  # adding +0.0 would turn -0.0 into +0.0
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        return ctx.hook(grad), None
 
 
 def _copy_buffer(key: KeyPath, buffer: Tensor, execution: Execution) -> Tensor:
