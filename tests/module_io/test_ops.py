@@ -59,15 +59,17 @@ class Block(nn.Module):
 def stream_by_hand(model, x, rule):
     """Run with `rule` after the block's second addition, and keep that tensor's gradient."""
     twin, kept = copy.deepcopy(model), []
-    twin[1].reentrant = None
+    # A reentrant checkpoint stays, since it changes the order of sums, which shows in bfloat16.
+    twin[1].reentrant = twin[1].reentrant or None
 
     def edge(h):
-        kept.append(h := hooked(h, rule).clone())
-        h.retain_grad()
+        if h.requires_grad:
+            kept.append(h := hooked(h, rule).clone())
+            h.retain_grad()
         return h
 
     twin[1].edge = edge
-    return twin, twin(x), kept[0]
+    return twin, twin(x), kept
 
 
 @pytest.mark.parametrize("beside", ["nothing", "autocast", "routing", "routing first", "others"])
@@ -79,8 +81,9 @@ def test_the_residual_stream_after_the_second_addition(in_place, reentrant, arou
     routed, weights = "routing" in beside, torch.tensor([1.0, 0.0, 2.0, 1.0])
     precision = torch.autocast("cpu", enabled=beside == "autocast")
     with precision:
-        twin, want, stream = stream_by_hand(model, x, lambda grad: grad * 3)
+        twin, want, streams = stream_by_hand(model, x, lambda grad: grad * 3)
     want.float().sum().backward(retain_graph=True)
+    (stream,) = streams
     stream_grad = stream.grad.clone()
     if routed:
         grads(twin)
@@ -226,7 +229,7 @@ def test_a_batch_that_opens_inside_the_module_is_refused():
 @pytest.mark.slow
 def test_under_compile_it_is_right_or_refused():
     model, x = nn.Sequential(nn.Linear(3, 3), Block(True, False)), torch.randn(4, 3)
-    twin, want, stream = stream_by_hand(model, x, lambda grad: grad * 3)
+    twin, want, (stream,) = stream_by_hand(model, x, lambda grad: grad * 3)
     want.sum().backward()
     where = gw.op(torch.add, "1", call=1)
     compiled = torch.compile(model, backend="aot_eager")
@@ -241,5 +244,5 @@ def test_under_compile_it_is_right_or_refused():
         with pytest.raises(Exception, match="compiled on its own"):
             model(x)
     layer, rule = line(1), gw.at_forward(lambda site: same if site.call else None)
-    with pytest.raises(Exception, match="site.call counts"), gw.rewrite(layer, outputs=rule):
+    with pytest.raises(Exception, match="call counts within"), gw.rewrite(layer, outputs=rule):
         torch.compile(layer, backend="eager")(leaf(1))

@@ -24,9 +24,11 @@ def test_sees_both_sides_between_the_other_rules(where):
         return call.grad_output + call.input
 
     sides = {"outputs": gw.rules.scale(3), "inputs": gw.rules.scale(10)}
-    with gw.rewrite(model, where, backward=rule, **sides):
-        with gw.rewrite(model, where, backward=lambda call: call.grad_input + 1):
-            model(x * 1).mul_(2).sum().backward()
+    with (
+        gw.rewrite(model, where, backward=rule, **sides),
+        gw.rewrite(model, where, backward=lambda call: call.grad_input + 1),
+    ):
+        (model(x * 1) * 2).sum().backward()
     (call,) = calls
     found = call.input, call.args[0], call.output, call.grad_output, call.grad_input
     assert [t.tolist() for t in found] == [[2, -1], [2, -1], [2, 0], [6, 6], [6, 0]]
@@ -191,7 +193,7 @@ def test_straight_through_on_a_weight(routed):
         lambda m, x: F.linear(x, (m.weight * 4).round()), weight=nn.Parameter(torch.randn(2, 3))
     )
     x, weights = torch.randn(4, 3), torch.tensor([1.0, 0.0, 2.0, 1.0]) ** routed
-    regions = {"first": gw.entries("weight", 0), "rest": gw.REST}
+    regions = {"first": gw.entries("weight", torch.arange(6).view(2, 3) < 3), "rest": gw.REST}
     batch = (
         gw.route(model, regions).batch({"first": weights, "rest": 1}) if routed else nullcontext()
     )
