@@ -78,6 +78,8 @@ def test_the_gradients_dtype_is_kept():
         (lambda: rules.mask(torch.tensor([0.5])), "scale"),
         (lambda: rules.mask("all"), "bool tensor"),
         (lambda: rules.noise(-1), "std >= 0"),
+        (lambda: rules.noise(torch.ones(2)), "one number"),
+        (lambda: rules.clip_norm(torch.ones(2)), "one number"),
     ],
 )
 def test_bad_settings_are_refused_at_once(make, says):

@@ -179,6 +179,12 @@ def _number(rule: str, what: str, value: Any, finite: bool = True) -> Any:
     return value if isinstance(value, int) else number
 
 
+def _one_number(rule: str, what: str, value: Any, finite: bool = True) -> Any:
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise RuleError(f"gw.rules.{rule} needs one number as {what}, got {brief(value)}.")
+    return _number(rule, what, value, finite)
+
+
 def scale(factor: float | Tensor) -> BuiltinRule:
     """Multiply the gradient by a number, or by a tensor that broadcasts to it."""
     return _Scale("scale", _number("scale", "its factor", factor))
@@ -214,9 +220,9 @@ def clip_norm(
         norm_type: The order of the norm.
         dim: The axes to take the norm over. By default all, so one norm for the whole batch.
     """
-    if not _number("clip_norm", "max_norm", max_norm, False) > 0:
+    if not _one_number("clip_norm", "max_norm", max_norm, False) > 0:
         raise RuleError(f"gw.rules.clip_norm needs max_norm > 0, got {max_norm}. Or use block().")
-    _number("clip_norm", "norm_type", norm_type, False)
+    _one_number("clip_norm", "norm_type", norm_type, False)
     for axis in () if dim is None else dim if isinstance(dim, (tuple, list)) else (dim,):
         if not isinstance(axis, int):
             check_int(axis, "gw.rules.clip_norm's dim", RuleError)
@@ -244,7 +250,7 @@ def mask(keep: Any) -> BuiltinRule:
 
 def noise(std: float, generator: torch.Generator | None = None) -> BuiltinRule:
     """Add Gaussian noise of this standard deviation, from `generator` or the global one."""
-    if _number("noise", "std", std) < 0:
+    if _one_number("noise", "std", std) < 0:
         raise RuleError(f"gw.rules.noise needs std >= 0, got {std}.")
     if generator is not None:
         check_instance(generator, torch.Generator, "gw.rules.noise's generator", RuleError)
@@ -260,5 +266,5 @@ def nan_to_num(
     """
     for what, value in (("nan", nan), ("posinf", posinf), ("neginf", neginf)):
         if value is not None and not isinstance(value, float):
-            _number("nan_to_num", what, value)
+            _one_number("nan_to_num", what, value)
     return _NanToNum("nan_to_num", nan, posinf, neginf)

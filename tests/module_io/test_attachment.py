@@ -1,5 +1,8 @@
 """Attaching is all or nothing, and a handle follows a model that changes."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -46,6 +49,42 @@ def test_an_adapter_that_takes_a_name_takes_its_rule(where, want):
         model[0] = Fn(lambda m, x: m.base(x) + m.added(x), base=model[0], added=line(5))
         model(x).backward()
     assert x.grad == want + (5 if where != "0" else 0)
+
+
+def test_a_module_that_is_wrapped_in_place_keeps_its_one_rule():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model, x = nn.Sequential(line(3)), leaf(1)
+    with gw.rewrite(model, "*", inputs=gw.rules.scale(2)):
+        model[0] = checkpoint_wrapper(model[0])
+        model(x).backward()
+    assert x.grad == 6
+
+
+@pytest.mark.parametrize("where", ["*", gw.op(torch.tanh)])
+@pytest.mark.parametrize("attach", ATTACH)
+def test_a_model_whose_handle_was_never_removed_is_collected(attach, where):
+    model = nn.Sequential(nn.Tanh())
+    ATTACH[attach](model, where)
+    model(leaf(1)).backward()
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("key", [[], torch.ones(2)])
+def test_a_captures_key_is_a_string(key):
+    layer = line(1)
+    with pytest.raises(gw.SelectionError, match="of type str"), gw.capture(layer) as seen:
+        seen[key]
+
+
+def test_a_bad_prepend_leaves_the_module_plain():
+    layer = line(1)
+    with pytest.raises(gw.RuleError, match="prepend"):
+        gw.register_full_backward_hook(layer, print, torch.ones(2))
+    assert "forward" not in vars(layer)
 
 
 def test_a_selected_module_that_leaves_the_model_warns():

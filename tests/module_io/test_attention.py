@@ -39,6 +39,18 @@ def test_an_opened_attention_equals_the_fused_one(options, autocast):
     assert_close(seen[":softmax"].output.sum(-1), torch.ones(2, 4, 3))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("corner", ["causal_lower_right", "causal_upper_left"])
+def test_a_causal_bias_is_a_mask(corner):
+    from torch.nn.attention import bias
+
+    mask, q, k = getattr(bias, corner)(3, 5), torch.randn(1, 2, 3, 4), torch.randn(1, 2, 5, 4)
+    module = Fn(lambda q, k: F.scaled_dot_product_attention(q, k, k, mask))
+    want = module(q, k)
+    with gw.capture(module, gw.op(F.softmax)):
+        assert_close(module(q, k), want)
+
+
 def test_opening_it_shows_no_other_op():
     module = Fn(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True) + x)
     with gw.capture(module, [gw.op(F.softmax), gw.op(torch.add)]) as seen:

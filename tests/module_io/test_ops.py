@@ -170,6 +170,39 @@ def test_a_captured_write_into_a_frozen_tensor_keeps_the_trained_branch():
     assert model.trained.weight.grad == seen[":add"].grad_input == 1
 
 
+def test_a_write_into_a_slice():
+    def forward(x):
+        h = x * 1
+        h[1:] += x[:1]
+        return h.square().sum()
+
+    model, x = Fn(forward), leaf(2, 3)
+    with gw.rewrite(model, gw.op(torch.add), outputs=gw.rules.scale(2)):
+        model(x).backward()
+    assert x.grad.tolist() == [4 + 20, 20]
+
+
+def test_a_taps_ops_are_not_the_models():
+    model = Fn(lambda x: gw.tap(x, gw.rules.mask(torch.tensor([True]))).clone())
+    with gw.capture(model, gw.op(torch.clone)) as seen:
+        model(leaf(1))
+    assert len(seen.calls(":clone")) == 1
+
+
+@pytest.mark.parametrize("within", ["", "0"])
+def test_an_op_in_a_layer_with_outputs_for_params(within):
+    model, x = nn.Sequential(line(2)), leaf(3)
+    gw.rewrite(model, "0", outputs_for_params=gw.rules.scale(5))
+    gw.rewrite(model, gw.op(F.linear, within), outputs=gw.rules.scale(3))
+    model(x).backward()
+    assert (x.grad, model[0].weight.grad) == (2 * 3, 3 * 5 * 3)
+    with (
+        pytest.raises(gw.GradwireError, match="runs twice"),
+        gw.route(model, {"all": gw.REST}).batch({"all": [1]}),
+    ):
+        model(x[None])
+
+
 def test_only_the_modules_within_run_under_the_mode():
     def is_seen(x):
         found.append(torch.overrides.has_torch_function([x]))

@@ -174,6 +174,13 @@ def test_a_straight_through_estimator(quantizer, way, beside):
     assert_close(grads(model), want_grads)
 
 
+def test_straight_through_under_torch_func():
+    module, x = Fn(torch.round), torch.tensor([1.2, 2.7])
+    with gw.straight_through(module, ""):
+        assert torch.vmap(torch.func.grad(lambda x: module(x) ** 2))(x).tolist() == [2, 6]
+        assert_close(torch.func.jvp(module, (x,), (x,)), (x.round(), x))
+
+
 def test_straight_through_keeps_a_side_loss_and_gives_a_codebook_nothing():
     def quantize(m, x):
         nearest = m.codes[(x[:, None] - m.codes).abs().argmin(1)]

@@ -10,10 +10,11 @@ from torch import nn
 from gradwire.capturing.eager import EagerRecorder
 from gradwire.capturing.record import Record, RecordedCall
 from gradwire.capturing.traced import GraphCapture, TracedRecorder
+from gradwire.core.arguments import check_instance
 from gradwire.core.calls import Depth, Proceed
 from gradwire.core.errors import GradwireError, SelectionError, suggest
 from gradwire.module_io.attachment import AttachedModule, Attachment
-from gradwire.module_io.call_handler import Args, Kwargs
+from gradwire.module_io.call_handler import Args, Kwargs, ModuleLabel
 from gradwire.module_io.checkpoint_replay import CheckpointPhase
 from gradwire.module_io.execution import EAGER, TRACED
 from gradwire.module_io.grad_scaler import prepare_scaler
@@ -63,6 +64,9 @@ class Capture(Attachment):
     def _attach_one(self, name: str, place: Place, undo: ExitStack) -> AttachedModule:
         interceptor = _CaptureInterceptor(self._model, name, place, self._scaler)
         undo.callback(interceptor.attach(place if isinstance(place, OpSite) else None))
+        # Records hold the graph, which holds the label. The garbage collector cannot follow that
+        # path, so it must not lead back to the module.
+        interceptor.label = ModuleLabel(name, None, str(interceptor.label))
         if name in self._interceptors:  # another module has taken its name
             interceptor.records = self._interceptors[name].records
         self._interceptors[name] = interceptor
@@ -70,9 +74,9 @@ class Capture(Attachment):
 
     def calls(self, name: str) -> list[Record]:
         """Return the records of all the module's calls, in the order that they started."""
-        if name not in self._interceptors:
+        if check_instance(name, str, "A capture's key", SelectionError) not in self._interceptors:
             raise SelectionError(
-                f"{name!r} is not captured.{suggest(str(name), self._interceptors)}"
+                f"{name!r} is not captured.{suggest(name, self._interceptors)}"
             )
         return list(self._interceptors[name].records.values())
 

@@ -35,7 +35,12 @@ class Depth(IntEnum):
     HOLDS = -1
     ROUTING = 0
     CAPTURE = 1
-    RULES = 2
+    HOOKS = 2
+    RULES = 3
+    BACKWARD_RULES = 4
+    STRAIGHT_THROUGH = 5
+    OPS = 6
+    OUTPUTS_FOR_PARAMS = 7  # innermost, since it may replace the forward or run it twice
 
 
 class _Chain:

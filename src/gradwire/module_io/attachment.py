@@ -66,6 +66,7 @@ class Attachment(Handle):
         """Attach to all of these, or to none."""
         modules = dict(named_modules(self._model))
         transformers = list(filter(is_transformer, modules.values()))
+        self._find_never_called(selected, modules)  # first, since attaching gives each a `forward`
         added = {}
         with ExitStack() as all_undo:
             for name, place in selected.items():
@@ -82,7 +83,6 @@ class Attachment(Handle):
                     ):
                         undo.callback(enable)
                 undo.callback(_FOLLOWING.add(self, owner=attached))
-            self._find_never_called(selected, modules)
             self._undo.enter_context(all_undo.pop_all())
         self._attached |= added
         self._expected += [a for name, (a, _) in added.items() if name not in self._never_called]
@@ -215,6 +215,8 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
 
 def _why_never_called(name: str, modules: dict[str, nn.Module]) -> str | None:
     """If a module is known never to be called, say why, and what to select instead."""
+    if isinstance(modules[name], torch.jit.ScriptModule):  # attaching refuses it
+        return None
     parent, _, own = name.rpartition(".")
     if type(modules[name]).forward is nn.Module.forward and "forward" not in vars(modules[name]):
         return f"it has no forward. Select its children, as in {join(name, '*')!r}."

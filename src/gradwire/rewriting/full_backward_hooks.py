@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradwire.core.arguments import check_flag
 from gradwire.core.calls import Depth, Proceed
 from gradwire.core.containers import KeyPath
 from gradwire.core.errors import RuleError
@@ -71,7 +72,9 @@ class _HookHandle(Handle):
         if not callable(hook.function):
             found = type(hook.function).__name__
             raise RuleError(f"A backward hook must be a function, got {found}.")
-        self._undo.callback(_HookInterceptor.add("", unwrap(module), Depth.RULES, hook, prepend))
+        if not isinstance(prepend, int):
+            prepend = check_flag(prepend, "prepend", RuleError)
+        self._undo.callback(_HookInterceptor.add("", unwrap(module), Depth.HOOKS, hook, prepend))
 
 
 class _HookInterceptor(SharedInterceptor[_UserHooks, _UserHook]):

@@ -25,10 +25,6 @@ from gradwire.rewriting.outputs_for_params.interceptor import (
 )
 from gradwire.rewriting.rule_chain import RuleChain
 
-# Rules run inside the full backward hooks. `outputs_for_params` may run a layer twice, so it is
-# innermost.
-_RULES_DEPTH, _BACKWARD_DEPTH = Depth.RULES + 1, Depth.RULES + 2
-STRAIGHT_THROUGH_DEPTH, _OUTPUTS_FOR_PARAMS_DEPTH = Depth.RULES + 3, Depth.RULES + 4
 _ON_PARAMETERS = ("params", SIDE)
 _WHY_NO_GRADIENT = {
     "inputs": "no input needs one, or nothing differentiable is computed from it. To cross an op "
@@ -100,15 +96,15 @@ class _RewriteHandle(Attachment):
             if side in chains:
                 _check_has_parameters(side, selected)
         super().__init__("rewrite", model, where)
-        self._chains, self._unchecked, self._counter = chains, dict(chains), None
+        self._chains, self._unchecked = chains, dict(chains)
         self._first = label_of(*next(iter(selected.items())))
-        with ExitStack() as undo:
-            if any(chain.has_factory for chain in chains.values()):
-                self._counter = CallCounter()
-                undo.callback(intercept(unwrap(model), self._counter.around_model, Depth.CAPTURE))
+        self._counter = CallCounter() if any(c.has_factory for c in chains.values()) else None
+        with self._undo as undo:
             self._attach(selected)
-            self._undo.enter_context(undo.pop_all())
-        self._warn_if_backward_comes_first()
+            if self._counter is not None:
+                undo.callback(intercept(unwrap(model), self._counter.around_model, Depth.CAPTURE))
+            self._warn_if_backward_comes_first()
+            self._undo = undo.pop_all()
 
     def _attach_one(self, name: str, place: Place, undo: ExitStack) -> AttachedModule | None:
         attached, chains = AttachedModule(name, place), self._chains
@@ -123,20 +119,20 @@ class _RewriteHandle(Attachment):
         if isinstance(place, OpSite):
             place.counter = self._counter
             # Rules run in the order attached: outermost first on outputs, innermost on inputs.
-            add(RuleInterceptor, Depth.RULES, "outputs")
-            add(RuleInterceptor, _RULES_DEPTH, "inputs", prepend=True)
-            add(BackwardInterceptor, _BACKWARD_DEPTH, "backward", prepend=True)
+            add(RuleInterceptor, Depth.HOOKS, "outputs")
+            add(RuleInterceptor, Depth.RULES, "inputs", prepend=True)
+            add(BackwardInterceptor, Depth.BACKWARD_RULES, "backward", prepend=True)
             return attached
         if _has_parameters(place):
             if SIDE in chains:
                 check_is_layer(name, place)
-            add(RuleInterceptor, _RULES_DEPTH, "inputs", "outputs", "params")
-            add(OutputsForParamsInterceptor, _OUTPUTS_FOR_PARAMS_DEPTH, SIDE)
+            add(RuleInterceptor, Depth.RULES, "inputs", "outputs", "params")
+            add(OutputsForParamsInterceptor, Depth.OUTPUTS_FOR_PARAMS, SIDE)
         elif chains.keys() <= set(_ON_PARAMETERS):
             return None
         else:
-            add(RuleInterceptor, _RULES_DEPTH, "inputs", "outputs")
-        add(BackwardInterceptor, _BACKWARD_DEPTH, "backward")
+            add(RuleInterceptor, Depth.RULES, "inputs", "outputs")
+        add(BackwardInterceptor, Depth.BACKWARD_RULES, "backward")
         return attached
 
     def _warn_of_no_effect(self, stacklevel: int) -> None:

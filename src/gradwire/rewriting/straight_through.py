@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.core.arguments import brief
-from gradwire.core.calls import Proceed
+from gradwire.core.calls import Depth, Proceed
 from gradwire.core.containers import KeyPath
 from gradwire.core.errors import RuleError
 from gradwire.core.handles import Handle
@@ -20,7 +20,7 @@ from gradwire.module_io.identity_nodes import unchanged, with_joint_hook, zeros_
 from gradwire.module_io.interceptor import ModuleInterceptor
 from gradwire.module_io.intermediates import gets_whole_gradient
 from gradwire.module_io.ops.sites import OpSite, Place, WhereOrOp, module_of, select_places
-from gradwire.rewriting.rewrite import STRAIGHT_THROUGH_DEPTH
+from gradwire.torch_compat.autograd import in_func_transform
 from gradwire.torch_compat.dynamo import call_now_on_old_dynamo, with_side_effects
 from gradwire.torch_compat.tensors import is_view
 
@@ -44,8 +44,10 @@ def straight_through(model: nn.Module, where: WhereOrOp) -> Handle:
 class _StraightThroughHandle(Attachment):
     def __init__(self, model: nn.Module, where: WhereOrOp) -> None:
         super().__init__("straight-through estimator", model, where)
-        self._attach(select_places(model, where))
-        self._warn_if_backward_comes_first()
+        with self._undo as undo:
+            self._attach(select_places(model, where))
+            self._warn_if_backward_comes_first()
+            self._undo = undo.pop_all()
 
     def _attach_one(self, name: str, place: Place, undo: ExitStack) -> AttachedModule:
         interceptor = _StraightThroughInterceptor(name, place)
@@ -55,7 +57,7 @@ class _StraightThroughHandle(Attachment):
 
 class _StraightThroughInterceptor(ModuleInterceptor[bool]):
     def __init__(self, name: str, place: Place) -> None:
-        super().__init__(name, module_of(place), STRAIGHT_THROUGH_DEPTH)
+        super().__init__(name, module_of(place), Depth.STRAIGHT_THROUGH)
         self.attached = AttachedModule(name, place)
 
     def decide(self) -> bool:
@@ -108,6 +110,10 @@ class _StraightThroughHandler(CallHandler):
                 "that also converts back, or write the rule with gw.rewrite(backward=...)."
             )
         if not self.execution.traced:
+            if in_func_transform():  # ordinary ops give forward mode the same derivative
+                copy = given.to(output.dtype, copy=True)
+                copy.detach().copy_(output.detach())
+                return [copy]
             if gets_whole_gradient(given):
                 return with_joint_hook([output.detach(), given], lambda grads: (None, grads[0]))[:1]
             if is_view(output):

@@ -9,6 +9,7 @@ from gradwire.module_io.checkpoint_replay import CheckpointPhase, Decider
 from gradwire.module_io.execution import EAGER, TRACED, Execution, is_differentiable
 from gradwire.module_io.grad_scaler import prepare_scaler
 from gradwire.module_io.identity_nodes import GradHook
+from gradwire.module_io.ops.sites import OP_STATE
 from gradwire.rewriting.at_forward import Edge, Rule
 from gradwire.rewriting.rule_chain import FreedAfterBackward, RuleChain
 from gradwire.torch_compat.dynamo import inline_only, set_frame_compiler
@@ -42,19 +43,22 @@ def tap(tensor: Tensor, rule: Rule, *, scaler: torch.amp.GradScaler | None = Non
 @inline_only
 def _tap(tensor: Tensor, chain: RuleChain) -> Tensor:
     """Run either wholly traced or wholly eagerly, as `ModuleInterceptor._intercept` does."""
-    compiler = None
+    compiler, was_in_gradwire = None, None
     try:
         if torch.compiler.is_dynamo_compiling():
             wanted = torch.is_grad_enabled() and tensor.requires_grad
             hook = chain.hook_for(_EDGE, tensor, TRACED) if wanted else None
             return tensor if hook is None else _hooked(tensor, hook, TRACED)
         compiler = set_frame_compiler(None)
+        was_in_gradwire, OP_STATE.in_gradwire = OP_STATE.in_gradwire, True
         if (hook := _eager_hook(tensor, chain)) is None:
             return tensor
         if compiler is not None:  # after a graph break, and the next graph cannot take an alias
             return EAGER.with_grad_hook(tensor.clone(), hook)
         return _hooked(tensor, hook, EAGER)
     finally:
+        if was_in_gradwire is not None:
+            OP_STATE.in_gradwire = was_in_gradwire
         if compiler is not None:
             set_frame_compiler(compiler)
 

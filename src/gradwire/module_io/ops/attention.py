@@ -18,6 +18,8 @@ def unfused_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Do as the fused kernels, with one softmax of shape `(..., heads, queries, keys)`."""
+    if attn_mask is not None and type(attn_mask) is not Tensor:
+        attn_mask = _as_entries(attn_mask, query.device)
     device, dtype = query.device.type, query.dtype
     autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     if autocasts and dtype != torch.float64:
@@ -45,3 +47,14 @@ def unfused_attention(
         if sees_nothing is not None:
             output = output.masked_fill(sees_nothing, 0)
         return output.to(dtype)
+
+
+def _as_entries(mask: Tensor, device: torch.device) -> Tensor:
+    """Spell out a `CausalBias`, which is a tensor without entries."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # slow: it imports Dynamo
+
+    if not isinstance(mask, CausalBias):
+        return mask
+    queries, keys = mask.seq_len_q, mask.seq_len_kv
+    offset = keys - queries if mask.variant == CausalVariant.LOWER_RIGHT else 0
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(offset)

@@ -42,7 +42,7 @@ class OpFinder(ModuleInterceptor[bool]):
     keeps_compiling = False
 
     def __init__(self, site: OpSite) -> None:
-        super().__init__(site.module_name, site.module, Depth.RULES + 10)  # inside all the others
+        super().__init__(site.module_name, site.module, Depth.OPS)
         self.site = site
 
     def decide(self) -> bool:
@@ -85,6 +85,11 @@ class _OpMode(TorchFunctionMode):
             func = functools.partial(self._open, name, func)
         if name not in self.selected:
             return func(*args, **kwargs)
+        if OP_STATE.runs_twice is not None:
+            raise GradwireError(
+                f"gw.op cannot select {name} in {OP_STATE.runs_twice}, which outputs_for_params "
+                "runs twice under routing. Put the rule or capture on that module."
+            )
         run: Proceed = functools.partial(_call, func)
         entries = [entry for site in self._sites_for(name) for entry in site.interceptors]
         for _, interceptor in sorted(entries, key=lambda entry: entry[0], reverse=True):

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -128,6 +129,18 @@ class _OpState(threading.local):
         """The newest mode that looks for ops. Older ones let everything pass."""
         self.in_gradwire = False
         """Whether the running ops are gradwire's own, and so not the model's."""
+        self.runs_twice: ModuleLabel | None = None
+        """The running module, if gradwire runs it twice. Its ops would be counted twice."""
 
 
 OP_STATE = _OpState()
+
+
+@contextmanager
+def running_twice(label: ModuleLabel) -> Iterator[None]:
+    """Refuse the selected ops of a module that gradwire runs twice."""
+    before, OP_STATE.runs_twice = OP_STATE.runs_twice, label
+    try:
+        yield
+    finally:
+        OP_STATE.runs_twice = before

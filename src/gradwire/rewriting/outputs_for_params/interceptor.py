@@ -1,5 +1,6 @@
 """Put a layer's `outputs_for_params` rules on each of its calls, in the cheapest exact way."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from gradwire.module_io.call_handler import Args, Kwargs
 from gradwire.module_io.checkpoint_replay import CheckpointPhase
 from gradwire.module_io.execution import Execution
 from gradwire.module_io.identity_nodes import GradHook, unchanged
-from gradwire.module_io.ops.sites import OP_STATE
+from gradwire.module_io.ops.sites import OP_STATE, running_twice
 from gradwire.rewriting.interceptor import CallRules, RuleInterceptor
 from gradwire.rewriting.outputs_for_params import two_backwards, with_kernel
 from gradwire.rewriting.outputs_for_params.two_forwards import TwoForwards
@@ -65,12 +66,14 @@ class OutputsForParamsInterceptor(RuleInterceptor):
             hook = rules.hook_for(SIDE, key, output, execution)
             return unchanged if hook is None else hook
 
-        if self.has_class_forward and not OPEN.batches and OP_STATE.mode is None:
+        seeks_ops = not execution.traced and OP_STATE.mode is not None  # a kernel would hide them
+        if self.has_class_forward and not OPEN.batches and not seeks_ops:
             call = with_kernel.parse_call(self.module, args, kwargs)
             if call is not None:
                 return with_kernel.run(call, hook_for, execution)
         if OPEN.batches or execution.traced:
-            output = self.two_forwards.run(hook_for, execution, proceed, args, kwargs)
+            with running_twice(self.label) if seeks_ops else nullcontext():
+                output = self.two_forwards.run(hook_for, execution, proceed, args, kwargs)
         else:
             output = two_backwards.run(self.module, self.label, hook_for, proceed, args, kwargs)
         if not isinstance(output, Tensor):
