@@ -15,7 +15,6 @@ from gradwire.core.handles import Handle
 __all__ = [
     "REST",
     "AttentionLayout",
-    "BackwardCall",
     "Batch",
     "Capture",
     "Finding",
@@ -28,6 +27,7 @@ __all__ = [
     "Report",
     "Router",
     "RoutingError",
+    "RuleCall",
     "RuleError",
     "SelectionError",
     "Site",
@@ -71,9 +71,9 @@ if TYPE_CHECKING:
     # A function that has its module's name comes from there, or tools take it for the module.
     from gradwire import rules
     from gradwire.edges import (
-        BackwardCall,
         Capture,
         Record,
+        RuleCall,
         Site,
         at_forward,
         capture,

@@ -8,7 +8,7 @@ from gradwire.capturing.record import Record, RecordedGradients
 from gradwire.module_io.call_handler import ModuleLabel
 from gradwire.module_io.ops.sites import op
 from gradwire.rewriting.at_forward import AtForward, Site, at_forward
-from gradwire.rewriting.backward_rule import BackwardCall
+from gradwire.rewriting.backward_rule import RuleCall
 from gradwire.rewriting.full_backward_hooks import (
     register_full_backward_hook,
     register_full_backward_pre_hook,
@@ -18,9 +18,9 @@ from gradwire.rewriting.straight_through import straight_through
 from gradwire.rewriting.tap import tap
 
 __all__ = [
-    "BackwardCall",
     "Capture",
     "Record",
+    "RuleCall",
     "Site",
     "at_forward",
     "capture",

@@ -75,9 +75,7 @@ class Capture(Attachment):
     def calls(self, name: str) -> list[Record]:
         """Return the records of all the module's calls, in the order that they started."""
         if check_instance(name, str, "A capture's key", SelectionError) not in self._interceptors:
-            raise SelectionError(
-                f"{name!r} is not captured.{suggest(name, self._interceptors)}"
-            )
+            raise SelectionError(f"{name!r} is not captured.{suggest(name, self._interceptors)}")
         return list(self._interceptors[name].records.values())
 
     def clear(self) -> None:

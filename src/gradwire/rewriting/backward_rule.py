@@ -32,7 +32,7 @@ _CONTRACT = "Return the first input's gradient, or a tuple with one for each pos
 
 
 @dataclass
-class BackwardCall:
+class RuleCall:
     """One call of a module or an op, as a `backward` rule sees it. Values are detached copies.
 
     Attributes:
@@ -196,7 +196,7 @@ class _PendingRules:
             return copy_with_tensors(values, copies, blank=True)
 
         grad_output, grad_arguments = shown(self.output, grad_outputs), shown(self.arguments, own)
-        call = BackwardCall(self.module, *self.arguments, self.output, grad_output, *grad_arguments)
+        call = RuleCall(self.module, *self.arguments, self.output, grad_output, *grad_arguments)
         try:
             result = rule(call)
         except Exception as error:

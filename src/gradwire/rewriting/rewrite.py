@@ -16,7 +16,7 @@ from gradwire.module_io.call_counter import CallCounter
 from gradwire.module_io.grad_scaler import prepare_scaler
 from gradwire.module_io.ops.sites import OpSite, Place, WhereOrOp, label_of, select_places
 from gradwire.rewriting.at_forward import Rule
-from gradwire.rewriting.backward_rule import BackwardCall, BackwardInterceptor, backward_chain
+from gradwire.rewriting.backward_rule import BackwardInterceptor, RuleCall, backward_chain
 from gradwire.rewriting.interceptor import ModuleRules, RuleInterceptor
 from gradwire.rewriting.outputs_for_params.interceptor import (
     SIDE,
@@ -44,7 +44,7 @@ def rewrite(
     params: Rule | None = None,
     outputs_for_params: Rule | None = None,
     scaler: torch.amp.GradScaler | None = None,
-    backward: Callable[[BackwardCall], Any] | None = None,
+    backward: Callable[[RuleCall], Any] | None = None,
 ) -> Handle:
     """Change the gradients at the inputs, outputs and parameters of the selected modules.
 
@@ -64,7 +64,7 @@ def rewrite(
             Input gradients stay whole. For a layer, not a container.
         scaler: Your `GradScaler`. Rules then see unscaled gradients, and an overflow still
             reaches the scaler.
-        backward: A function of a `BackwardCall`, which has the call's values and the gradients
+        backward: A function of a `RuleCall`, which has the call's values and the gradients
             on both sides. It returns the first input's gradient, or a tuple for the positional
             tensors. It runs after `outputs` rules and before `inputs` rules.
 
