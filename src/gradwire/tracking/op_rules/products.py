@@ -87,11 +87,6 @@ def _grouped(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     return with_other_operands(call, [_features(x)] if weight.ndim == 3 else [])
 
 
-def _packed_linear(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-    """Link a linear layer whose weight is quantized, and comes in several tensors."""
-    return with_other_operands(call, [_features(call.input)])
-
-
 def _einsum(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     operands = op_tensors(call.args, call.kwargs)
     if not isinstance(call.args[0], str):
@@ -163,7 +158,6 @@ OPS = {
     **each("addbmm addmv addr baddbmm", OpSpec(_add_product, by_shape=True)),
     **each("_grouped_mm transformers::grouped_mm_fallback", OpSpec(_grouped, by_shape=True)),
     **each("tensordot outer ger inner", OpSpec(_tensordot)),
-    **each("bitsandbytes::gemm_4bit bitsandbytes::gemv_4bit", OpSpec(_packed_linear)),
     "linalg_multi_dot": OpSpec(_chain, by_shape=True),
     "bilinear": OpSpec(_bilinear, by_shape=True),
     "einsum": OpSpec(_einsum, by_shape=True),
