@@ -5,6 +5,9 @@ import torch
 
 from tests.ranks import run_on_two_ranks
 
+# TRL would report each new trainer to the Hub. `huggingface_hub` reads this as it is imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
 # The suite runs one process per core.
 torch.set_num_threads(1)
 

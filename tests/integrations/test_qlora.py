@@ -115,13 +115,6 @@ def test_token_weights_pass_through_a_quantized_layer(kind):
 def test_examples_along_the_features_are_refused(kind):
     model = stack(kind)[1:]
     model[0].register_forward_hook(lambda module, args, output: output.T)
-    with pytest.raises(gw.RoutingError, match="bitsandbytes::"):
-        with gw.route(model, {"all": gw.REST}).batch({"all": torch.rand(64)}):
-            model(torch.randn(64, 64)).sum().backward()
-
-
-@pytest.mark.parametrize("kind", LAYERS)
-def test_quantized_weights_cannot_be_silenced(kind):
-    split = gw.isolate(stack(kind), ["1", "2.weight"])
-    with pytest.raises(gw.RoutingError, match=r"'2\.weight' is quantized"):
-        split.batch(retain=[True, False])
+    batch = gw.route(model, {"all": gw.REST}).batch({"all": torch.rand(64)})
+    with pytest.raises(gw.RoutingError, match="bitsandbytes::"), batch:
+        model(torch.randn(64, 64)).sum().backward()

@@ -18,7 +18,7 @@ from torch import nn
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.instance_attributes import set_attribute
-from gradwire.torch_compat.accelerate import forward_before_autocast
+from gradwire.torch_compat.hf_trainer import forward_before_autocast
 from gradwire.torch_compat.patching import Undo, patch_lock
 
 Proceed = Callable[[tuple[Any, ...], dict[str, Any]], Any]

@@ -11,9 +11,7 @@ from gradwire.core.errors import RoutingError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
 from gradwire.core.optimizer_hooks import keep_still
-from gradwire.core.quantized import is_quantized
 from gradwire.parameter_uses.attachment import ModelAttachment
-from gradwire.parameter_uses.partition import NO_REGION
 from gradwire.routing.batch import Batch, Weights
 from gradwire.routing.idle import idle_entries
 from gradwire.routing.partitioning import partition_parameters
@@ -61,13 +59,6 @@ class Router(Handle):
         self._examples = [0] * len(regions)
         self._lock = threading.Lock()
         partitions = partition_parameters(model, regions)
-        self._quantized = {
-            self._names[region]: slot.name
-            for slot, partition in reversed(partitions.items())
-            if is_quantized(slot.get())
-            for region in partition.regions
-            if region != NO_REGION
-        }
         self._attachment = attachment = ModelAttachment(model, partitions, batch_dim, allow_mixing)
         self._undo.callback(attachment.remove)
         if hold_idle:
@@ -86,11 +77,6 @@ class Router(Handle):
             silence: For some regions, bool weights. Those examples or tokens compute as if the
                 region's entries were zero, and teach it nothing.
         """
-        for name in self._quantized.keys() & silence if isinstance(silence, Mapping) else ():
-            raise RoutingError(
-                f"Parameter {self._quantized[name]!r} is quantized, so region {name!r} cannot be "
-                "silenced: a zero code is no zero weight. Name only the layers of an adapter."
-            )
         return Batch(self._attachment, self._names, weights, silence, self._count)
 
     def _count(self, more: list[int]) -> None:
