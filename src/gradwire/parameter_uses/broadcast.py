@@ -100,7 +100,7 @@ def _expand(
     tag = recorder.accept(op.name, tag, shape, variants[0][1].partitions)
     owned = [d for owners in (tag.examples, *tag.tokens) if owners is not None for d in owners.dims]
     padded = [1] * (len(shape) - tensor.ndim) + list(tensor.shape)
-    expanded = [shape[d] if d in owned else n for d, n in enumerate(padded)]
+    expanded = [shape[d] if d in owned or shape[d] == 0 else n for d, n in enumerate(padded)]
     results = []
     for pattern, (value, partitions, targets) in variants:
         if tensor.ndim == 0 and value.is_floating_point():

@@ -41,7 +41,7 @@ class ParameterTag(NamedTuple):
 class GradientGuard:
     """A tensor hook that checks that a parameter's gradient is the very tensor from its gate.
 
-    `excused` holds the parameters that may get other gradients too.
+    `excused` holds the parameters that may get other gradients too, unless those may be a batch's.
     """
 
     def __init__(self, partition: Partition, excused: set[Partition]) -> None:
@@ -51,12 +51,12 @@ class GradientGuard:
     def __call__(self, grad: Tensor | None) -> None:
         # While `sent` holds the tensor, the engine cannot add another gradient into it in place
         # (`can_accumulate_inplace` in `torch/csrc/autograd/input_buffer.cpp`).
+        culprit, self.partition.read_by = self.partition.read_by, None
         if grad is None or self.sent.pop(id(grad), None) is not None:
             return
         self.sent.clear()
-        if self.partition in self.excused:
+        if self.partition in self.excused and culprit is None:
             return
-        culprit = self.partition.read_by
         raise RoutingError(
             f"A gradient reached parameter {self.partition.name!r} by a path that the router did "
             + (
@@ -69,6 +69,11 @@ class GradientGuard:
         )
 
 
+def _gradient_dtype(parameter: Tensor) -> torch.dtype:
+    own = getattr(parameter, "grad_dtype", None) if parameter.is_leaf else None  # torch 2.10 on
+    return own or parameter.dtype
+
+
 class _GateNode(torch.autograd.Function):
     """Returns a placeholder of the parameter's shape, and tells the guard what passes."""
 
@@ -76,7 +81,8 @@ class _GateNode(torch.autograd.Function):
     def forward(ctx: Any, parameter: Tensor, sent: dict[int, Tensor]) -> Tensor:
         ctx.sent = sent
         ctx.set_materialize_grads(False)
-        nothing = torch.empty((), dtype=parameter.dtype, device=parameter.device)
+        # Autograd casts a gradient to this dtype, so it is not cast again after the gate.
+        nothing = torch.empty((), dtype=_gradient_dtype(parameter), device=parameter.device)
         return nothing.expand(parameter.shape)
 
     @staticmethod
@@ -94,7 +100,7 @@ class _Gate:
 
     def __init__(self, tensor: Tensor, guard: GradientGuard) -> None:
         self._tensor, self._address = tensor, tensor.data_ptr()
-        self._kind = (tensor.dtype, tensor.shape, tensor.requires_grad)
+        self._kind = (_gradient_dtype(tensor), tensor.shape, tensor.requires_grad)
         self.unhook: Callable[[], None] = lambda: None
         target = None
         if tensor.requires_grad:
@@ -109,7 +115,7 @@ class _Gate:
     def serves(self, tensor: Tensor) -> bool:
         if tensor is not self._tensor or is_flattened(tensor):
             return False
-        if (tensor.dtype, tensor.shape, tensor.requires_grad) != self._kind:
+        if (_gradient_dtype(tensor), tensor.shape, tensor.requires_grad) != self._kind:
             return False
         target: Any = self.tag.target
         if tensor.data_ptr() == self._address or target is None:

@@ -1,6 +1,7 @@
 """A use in an op that has a kernel: a linear layer, a convolution, an embedding or a norm."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,6 +54,8 @@ def run_layer(recorder: UseRecorder, op: OpSpec, call: Call, layer: KernelCall) 
         bias = variant_of(silence, layer.bias, bias_tag, pattern)
         if pattern and op.kind is Kind.RUNNING_NORM:
             kernel = op.kernel(with_spare_statistics(call)).kernel  # type: ignore[misc, union-attr]
+        targets = (*weight.targets, *bias.targets)
+        aliases = recorder.after_the_op(targets) if x.requires_grad else targets
         out = kernel.forward(x, weight.value, bias.value)
         if tag is None:
             tag = _output_tag(tracker, op, call, kernel, x_tag, out)
@@ -61,8 +64,7 @@ def run_layer(recorder: UseRecorder, op: OpSpec, call: Call, layer: KernelCall) 
             tag = recorder.accept(op.name, tag, out.shape, (*weight.partitions, *bias.partitions))
         shape = () if weight.value is None else tuple(weight.value.shape)
         use = KernelUse(op.name, tag, kernel, shape, weight.partitions, bias.partitions)
-        targets = (*weight.targets, *bias.targets)
-        results.append((pattern, _finish_output(recorder, use, x, out, units, targets)))
+        results.append((pattern, _finish_output(recorder, use, x, out, units, aliases)))
     assert tag is not None
     out, repeat, position = results[0][1], None, index_of(layer.x, call.args)
     # In a later call, an untracked weight, bias or statistic may be another tensor of that shape.
@@ -95,10 +97,11 @@ def _repeat(
         weight if weight is None else weight.detach(),
         bias if bias is None else bias.detach(),
     )
+    aliases = recorder.after_the_op(targets) if x.requires_grad else targets
     out = use.kernel.forward(x, weight, bias)
     if targets:
         recorder.note_use(use.op, use.tag, out.shape, use.weights + use.biases)
-    return _finish_output(recorder, use, x, out, units, targets)
+    return _finish_output(recorder, use, x, out, units, aliases)
 
 
 def _prepare_input(
@@ -116,11 +119,16 @@ def _finish_output(
     x: Tensor,
     out: Tensor,
     units: ZeroedUnits | None,
-    targets: tuple[Tensor, ...],
+    targets: Sequence[Tensor],
 ) -> Tensor:
     if units is not None and units.on_output:
         out = recorder.silence.zero_units(out, use.tag, units)
-    return recorder.attach(use, (x,), (out,), targets)[0] if targets else out
+    if not targets:
+        return out
+    if not use.weights and not x.is_nested:
+        # A bias needs only the input's shape, and the model may still change the input in place.
+        x = torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape)
+    return recorder.attach(use, (x,), (out,), targets)[0]
 
 
 def _output_tag(
@@ -139,7 +147,8 @@ def _output_tag(
     if max(tag.examples.dims, default=-1) >= row_dims:
         fault = Fault(MIXED, op.name, reaches)
         return None if tag.is_tentative() else ExampleTag(None, (), reaches, (), fault)
-    if mixes and tag.fault is None:
+    # A batch norm's statistics reach only its input's gradient, and not its own weights'.
+    if mixes and tag.fault is None and (reaches or op.kind is not Kind.RUNNING_NORM):
         return tag._replace(fault=Fault(MIXED, tracker.locate(op.name), reaches))
     return tag
 

@@ -30,7 +30,7 @@ class Partition:
         layout: A number that is equal for partitions with the same `regions` and `units`.
         undivided: For each region, a partition that gives it every entry. It stands for that
             region's copy of a tensor that is derived from this parameter.
-        read_by: The `autograd.Function` that last read the parameter, for error messages.
+        read_by: An `autograd.Function` that has read it in a batch, since its last gradient.
         number: Lets the backward of a compiled graph find this object.
     """
 
@@ -98,6 +98,11 @@ class Partition:
 
     def merge(self, total: Tensor | None, part: Tensor, region: int) -> Tensor:
         """Return a region's entries from `part`, and the others from `total` if there is one."""
+        if part.is_sparse:
+            part = part.coalesce()
+            mask = self.mask(region, part.device).expand(part.shape)
+            part.values().masked_fill_(~mask[tuple(part.indices())], 0)
+            return part if total is None else total + part
         return part if total is None else torch.where(self.mask(region, part.device), part, total)
 
     def choose(self, stacked: Tensor) -> Tensor:

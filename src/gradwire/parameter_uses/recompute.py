@@ -44,6 +44,7 @@ def run_recomputed(
             variant_of(silence, t, tag, pattern) for t, tag in zip(operands, tracked, strict=True)
         ]
         args, kwargs = _with_operands(call, [variant.value for variant in variants])
+        variants = [v._replace(targets=tuple(recorder.after_the_op(v.targets))) for v in variants]
         environment.rewind()
         with environment.without_cudnn():
             out = out_of_place(call.func, in_place, args, kwargs)
@@ -119,7 +120,6 @@ def _record(
         tuple(inputs),
         tuple(outputs),
         tuple(parameters),
-        op.kind is Kind.MATRIX,
     )
     targets = [target for variant in variants for target in variant.targets]
     aliases = recorder.attach(use, tuple(saved), [results[n] for n, _ in outputs], targets)

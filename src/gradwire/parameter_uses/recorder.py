@@ -69,6 +69,13 @@ class UseRecorder(ABC):
         if tag.guesses:
             assume_guesses(self.tracker.batch.checks, tag, for_gradients=True)
 
+    def after_the_op(self, targets: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return aliases of `targets` that get their gradients after the next op's backward.
+
+        That backward reads the weights, which an optimizer that steps in a gradient hook changes.
+        """
+        return targets  # a compiled graph delivers all its gradients at its end
+
     @abstractmethod
     def attach(
         self,
@@ -101,6 +108,10 @@ class EagerUseRecorder(UseRecorder):
     ) -> None:
         UseRecorder.note_use(self, op, tag, shape, partitions)
         self._reduction.check_use(op, tag, shape, partitions)
+
+    def after_the_op(self, targets: Sequence[Tensor]) -> Sequence[Tensor]:
+        # Of the nodes that are ready, the engine runs the newest first.
+        return [target[...] for target in targets]
 
     def attach(
         self,

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from gradwire.kernels import Kernel
@@ -42,7 +43,15 @@ class KernelUse(NamedTuple):
     biases: tuple[Partition, ...]
 
     def gradients(self, reduction: "RowReduction", saved: Sequence[Tensor], grads: Grads) -> Grads:
-        return reduction.reduce_kernel(self, *self.kernel.prepare(saved[0], grads[0]))
+        x, grad = saved[0], grads[0]
+        if x.layout is not torch.strided:
+            x, grad = _strided(x), _strided(grad)
+        return reduction.reduce_kernel(self, *self.kernel.prepare(x, grad))
+
+
+def _strided(tensor: Tensor) -> Tensor:
+    """Return a sparse or jagged tensor as an ordinary one, with zeros for what it leaves out."""
+    return tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
 
 
 class BroadcastUse(NamedTuple):
@@ -65,7 +74,6 @@ class RecomputedUse(NamedTuple):
         inputs: The saved operands that hold examples, by position, with their tags.
         outputs: The results that take a gradient, by number, with their tags.
         parameters: The saved operands whose gradients are wanted, by position.
-        needs_invertible: Whether the op may fail on a matrix of zeros.
     """
 
     op: str
@@ -73,7 +81,6 @@ class RecomputedUse(NamedTuple):
     inputs: tuple[tuple[int, ExampleTag], ...]
     outputs: tuple[tuple[int, ExampleTag], ...]
     parameters: tuple[tuple[int, Partition], ...]
-    needs_invertible: bool
 
     def gradients(self, reduction: "RowReduction", saved: Sequence[Tensor], grads: Grads) -> Grads:
         return reduction.reduce_recomputed(self, saved, grads)

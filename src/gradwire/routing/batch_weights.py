@@ -80,6 +80,10 @@ class BatchWeights:
         teachers = ExampleValues(self._teachers(region), 0, "")
         return broadcast_values(teachers, tag, shape, reader, self._checks)
 
+    def is_taught(self, region: int) -> bool:
+        """Whether any example teaches a region."""
+        return region == NO_REGION or self.count_teachers(region, 1) > 0
+
     def count_teachers(self, region: int, batch_size: int) -> int:
         """Count the examples that teach a region."""
         if region in self.by_example:

@@ -115,12 +115,7 @@ class LayerGradients:
         for region in partition.regions:
             parts = self._of_region(region, partition, x, grad, self._use.weight_shape, needs)
             for n, part in enumerate(parts):
-                if part is not None and part.is_sparse:
-                    part = part.coalesce()
-                    mask = partition.mask(region, part.device).expand(part.shape)
-                    part.values().masked_fill_(~mask[part.indices()[0]], 0)
-                    total[n] = _add(total[n], part)
-                elif part is not None:
+                if part is not None:
                     total[n] = partition.merge(total[n], part, region)
         return total[0], total[1]
 

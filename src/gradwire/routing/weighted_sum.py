@@ -159,7 +159,11 @@ class WeightedSum(RowReduction):
             inputs = self._without_excluded(use, saved, region, describe_use(first, use.op))
             parts = use.call.gradients(inputs, [use.parameters[n][0] for n in own], grad_outputs)
             for n, part in zip(own, parts, strict=True):
-                totals[n] = use.parameters[n][1].merge(totals[n], part.to_dense(), region)
+                if part.is_sparse:
+                    part = _without_zero_rows(part)
+                elif not self.weights.is_taught(region):  # no example could stand in for the others
+                    part = torch.zeros_like(part)
+                totals[n] = use.parameters[n][1].merge(totals[n], part, region)
         return totals
 
     def _without_excluded(
@@ -168,14 +172,33 @@ class WeightedSum(RowReduction):
         """Replace the excluded examples' inputs: a zero gradient would not cancel their NaN."""
         tensors = [tensor.detach() for tensor in saved]
         for position, tag in use.inputs:
-            tensor = tensors[position]
+            tensor = tensors[position] = tensors[position].to_dense()
             keep = self.weights.may_teach(region, tag, tensor.shape, reader)
-            filler: Tensor | int = 0
-            if use.needs_invertible and tensor.ndim > 2 and keep.shape[-2:].numel() == 1:
-                filler = torch.eye(*tensor.shape[-2:], dtype=tensor.dtype, device=tensor.device)
-            if (mask := EntryWeights.of(keep, tensor.device).keep) is not None:
-                tensors[position] = torch.where(mask, tensor, filler)
+            if (mask := EntryWeights.of(keep, tensor.device).keep) is not None and mask.ndim:
+                tensors[position] = torch.where(mask, tensor, _first_kept(tensor, mask))
         return tensors
+
+
+def _first_kept(tensor: Tensor, keep: Tensor) -> Tensor:
+    """Return the first part of a tensor that a mask keeps, in a shape that broadcasts to it.
+
+    It stands in for the other parts. Zeros could not: an op may have no derivative there.
+    """
+    position = keep.flatten().byte().argmax(0, keepdim=True)
+    for dim in reversed(range(keep.ndim)):
+        if (length := keep.shape[dim]) > 1:
+            tensor, position = tensor.index_select(dim, position % length), position // length
+    return tensor.nan_to_num(0, 0, 0)
+
+
+def _without_zero_rows(grad: Tensor) -> Tensor:
+    """Drop the rows that only excluded examples looked up, which `SparseAdam` would still move."""
+    grad = grad.coalesce()
+    indices, values = grad.indices(), grad.values()
+    used = values.ne(0).reshape(len(values), grad.shape[grad.sparse_dim() :].numel()).any(1)
+    return torch.sparse_coo_tensor(
+        indices[:, used], values[used], grad.shape, check_invariants=False, is_coalesced=True
+    )
 
 
 def _check(

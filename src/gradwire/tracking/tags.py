@@ -80,7 +80,9 @@ class ExampleTag(NamedTuple):
             return self
         fault = self.fault
         if fault is not None and not reaches_parameter:
-            fault = Fault(fault.kind, fault.op, False)
+            # Without a gradient, mixing that has left each entry its owner does no harm.
+            is_harmless = fault.kind == MIXED and self.examples is not None
+            fault = None if is_harmless else Fault(fault.kind, fault.op, False)
         return ExampleTag(self.examples, self.tokens, reaches_parameter, self.guesses, fault)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

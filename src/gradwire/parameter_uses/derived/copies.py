@@ -83,19 +83,20 @@ def run_on_copies(
     runs: dict[Pattern, list[tuple[Partition | None, Any]]] = {}
     for pattern in silence.patterns(silenced):
         variants = [variant_of(silence, tensor, tag, pattern) for tensor, tag in tracked]
-        # Operands that are not tracked get their whole gradient from a copy of their own.
-        needs_whole = records and any(t.requires_grad for t in others)
         copies: dict[int | None, Partition | None] = {}
-        if needs_whole:
-            copies[NO_REGION] = source.undivided[NO_REGION]
         for partition in [p for variant in variants for p in variant.partitions if records]:
             for region in partition.regions:
                 if region not in copies and region not in pattern:
                     copies[region] = partition.undivided.get(region, partition)
-        runs[pattern] = [
-            (serves, run(_call_for_region(recorder, call, tracked, variants, region)))
+        if records and any(t.requires_grad for t in others):
+            # Operands that are not tracked get their whole gradient from a copy of their own.
+            copies[NO_REGION] = source.undivided[NO_REGION]
+        # All the operands come before any op, for the reason given in `after_the_op`.
+        calls = [
+            (serves, _call_for_region(recorder, call, tracked, variants, region))
             for region, serves in (copies or {None: None}).items()
         ]
+        runs[pattern] = [(serves, run(copy)) for serves, copy in calls]
     flat = {p: [(serves, op_tensors((out,), {})) for serves, out in r] for p, r in runs.items()}
     deferred = _deferred(tags) if recorder.tracker.forward.in_reentrant_checkpoint else ()
     outputs = [n for tag in tags if isinstance(tag, DerivedTag) for n in tag.unsilenced_outputs]

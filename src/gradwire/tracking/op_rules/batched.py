@@ -124,14 +124,14 @@ _OF_ONE_MATRIX = """
 """
 
 OPS = {
-    **each(_OF_ONE_MATRIX, OpSpec(_batched(2), Kind.MATRIX)),
-    **each("linalg_solve linalg_solve_ex", OpSpec(_solver(1, True, B=2), Kind.MATRIX)),
-    "linalg_lstsq": OpSpec(_solver(1, True, b=2), Kind.MATRIX),
-    "linalg_solve_triangular": OpSpec(_solver(1, B=2), Kind.MATRIX),
-    "linalg_lu_solve": OpSpec(_solver(2, pivots=1, B=2), Kind.MATRIX),
-    "lu_solve": OpSpec(_solver(0, LU_data=2, LU_pivots=1), Kind.MATRIX),
-    "cholesky_solve": OpSpec(_solver(0, input2=2), Kind.MATRIX),
-    "triangular_solve": OpSpec(_solver(0, A=2), Kind.MATRIX),
+    **each(_OF_ONE_MATRIX, OpSpec(_batched(2))),
+    **each("linalg_solve linalg_solve_ex", OpSpec(_solver(1, True, B=2))),
+    "linalg_lstsq": OpSpec(_solver(1, True, b=2)),
+    "linalg_solve_triangular": OpSpec(_solver(1, B=2)),
+    "linalg_lu_solve": OpSpec(_solver(2, pivots=1, B=2)),
+    "lu_solve": OpSpec(_solver(0, LU_data=2, LU_pivots=1)),
+    "cholesky_solve": OpSpec(_solver(0, input2=2)),
+    "triangular_solve": OpSpec(_solver(0, A=2)),
     "lu_unpack": OpSpec(_lu_unpack),
     "linalg_householder_product": OpSpec(_batched(2, tau=1)),
     "ormqr": OpSpec(_batched(2, input2=1, input3=2)),

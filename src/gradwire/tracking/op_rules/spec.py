@@ -89,8 +89,6 @@ class Kind(Enum):
     """Rearranges its first operand. In place, it changes the shape and writes nothing."""
     PLACEMENT = auto()
     """Only puts values in place, so that its backward needs none of its operands."""
-    MATRIX = auto()
-    """Works on whole matrices, and may fail on a matrix of zeros."""
     RECURRENCE = auto()
     """Runs over all positions at once, so that a parameter's use has no one position."""
     RUNNING_NORM = auto()
