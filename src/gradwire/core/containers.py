@@ -20,7 +20,7 @@ _SUBSCRIPTED = (list, dict, UserDict, deque)
 _ATOMS = (int, float, str, Size, FunctionType, MethodType)
 
 
-def _items(value: Any, above: tuple[Any, ...] = ()) -> Iterable[tuple[Any, Any]] | None:
+def items_of(value: Any, above: tuple[Any, ...] = ()) -> Iterable[tuple[Any, Any]] | None:
     """List a container's keys and items, or return `None`. `above` holds its ancestors."""
     if value is None or isinstance(value, _ATOMS):
         return None
@@ -39,7 +39,7 @@ def _items(value: Any, above: tuple[Any, ...] = ()) -> Iterable[tuple[Any, Any]]
 
 def is_opaque(value: Any) -> bool:
     """Whether `value` is an object that may hold tensors where they are not looked for."""
-    return hasattr(value, "__dict__") and not isinstance(value, Tensor) and _items(value) is None
+    return hasattr(value, "__dict__") and not isinstance(value, Tensor) and items_of(value) is None
 
 
 def index_of(value: Any, values: Sequence[Any]) -> int:
@@ -81,7 +81,7 @@ def labelled_leaves(
     """
     if isinstance(value, leaf):
         return [(label, value)]
-    items = _items(value, above)
+    items = items_of(value, above)
     if items is None and isinstance(value, Mapping) and not isinstance(value, _SUBSCRIPTED):
         items = list(value.items())
     subscripted = isinstance(value, (tuple, list, deque, Mapping))
@@ -95,7 +95,7 @@ def labelled_leaves(
 def _collect(
     value: Any, key: KeyPath, keys: list[KeyPath], tensors: list[Tensor], above: tuple[Any, ...]
 ) -> None:
-    items = _items(value, above)
+    items = items_of(value, above)
     if items is None:
         return
     for name, item in items:
@@ -116,7 +116,7 @@ def replace_tensors(value: Any, new: Iterator[Any]) -> Any:
 
 def _replace(value: Any, new: Iterator[Any], above: tuple[Any, ...]) -> tuple[Any, bool]:
     """Return the result and whether it is a new object: Dynamo cannot apply `is` to tuples."""
-    items = _items(value, above)
+    items = items_of(value, above)
     if items is None:
         return value, False
     is_tuple, results, changed = isinstance(value, tuple), [], False
@@ -140,7 +140,7 @@ def copy_with_tensors(
     """Like `replace_tensors`, in new containers. With `blank`, other leaves become `None`."""
     if isinstance(value, Tensor):
         return next(new)
-    items = _items(value, above)
+    items = items_of(value, above)
     if items is None:
         return None if blank else value
     results = [(name, copy_with_tensors(item, new, blank, (*above, value))) for name, item in items]
@@ -158,7 +158,7 @@ def outline(value: Any) -> Any:
     """Describe `value` without its tensors, in a way that Dynamo can trace."""
     if isinstance(value, Tensor):
         return Tensor, None
-    items = _items(value)
+    items = items_of(value)
     if items is None:
         return None, value
     return type(value), [(name, outline(item)) for name, item in items]

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from gradwire.core import graph_objects
+from gradwire.core.containers import op_tensors
 from gradwire.parameter_uses.derived import reentrant
 from gradwire.parameter_uses.derived.copies import GradientTrap
-from gradwire.parameter_uses.derived.tensors import TracedDerivedTensors
+from gradwire.parameter_uses.derived.tensors import DerivedTensors, TracedDerivedTensors
 from gradwire.parameter_uses.eager_handler import EagerUseHandler
 from gradwire.parameter_uses.gates import ParameterTag
 from gradwire.parameter_uses.handler import UseHandler
@@ -18,8 +19,9 @@ from gradwire.parameter_uses.nodes import UseNode
 from gradwire.parameter_uses.recorder import TracedUseRecorder
 from gradwire.parameter_uses.reduction import RowReduction
 from gradwire.parameter_uses.silence import EagerSilence, Silence
-from gradwire.torch_compat.autograd import is_node_of
+from gradwire.torch_compat.autograd import is_node_of, running_node
 from gradwire.torch_compat.checkpoint import ApplyCheckpoint
+from gradwire.tracking import escaped_mixing
 from gradwire.tracking.memo import OutcomeMemo
 from gradwire.tracking.mode import Args, OpHandler, TrackingMode, open_modes
 from gradwire.tracking.state import BatchState, ForwardState
@@ -39,27 +41,36 @@ class UseHandlerFactory(NamedTuple):
 
     def eager(self, tags: TagStore, forward: ForwardState) -> OpHandler:
         batch, reduction, silence, memo = self
-        graph = UntrackedGraph(batch, functools.partial(_role_of, reduction))
+        graph = UntrackedGraph(batch, tags, functools.partial(_role_of, reduction))
         return EagerUseHandler(EagerTracker(batch, forward, tags, graph), silence, reduction, memo)
 
     def traced(self, tags: TagStore, forward: ForwardState) -> OpHandler:
         batch, reduction, silence, _ = self
         number = graph_objects.number_tensor(graph_objects.register(reduction), keep_alive=True)
         tracker = TracedTracker(batch, forward, TracedTagStore(tags))
-        recorder = TracedUseRecorder(tracker, Silence(silence.flags, batch.checks), number)
+        recorder = TracedUseRecorder(
+            tracker, Silence(silence.flags, batch, silence.varies_anywhere), number
+        )
         return UseHandler(TracedDerivedTensors(recorder), reduction)
 
 
 def _role_of(reduction: RowReduction, node: Any) -> NodeRole:
     # The node of an `autograd.Function` is its `ctx`.
-    if not is_node_of(node, UseNode) or node.reduction is not reduction:
+    if not is_node_of(node, UseNode) or node.reduction.batch.model is not reduction.batch.model:
         return NodeRole.OTHER
-    is_trap = isinstance(node.record, GradientTrap)
-    return NodeRole.SELF_CHECKING if is_trap else NodeRole.PARAMETER_USE
+    if isinstance(node.record, GradientTrap):
+        return NodeRole.SELF_CHECKING
+    return NodeRole.PARAMETER_USE if node.reduction is reduction else NodeRole.EARLIER_USE
 
 
 def _active_modes() -> list[TrackingMode]:
     return [mode for mode in open_modes() if not mode.paused]
+
+
+def _check_recomputed(derived: DerivedTensors, results: Args) -> None:
+    """Refuse mixing that shows only in a graph, which a checkpoint's first run does not make."""
+    if not escaped_mixing.is_excused(running_node()):
+        escaped_mixing.refuse_gradients(derived.recorder.tracker, op_tensors(results, {}))
 
 
 def run_reentrant_checkpoint(
@@ -92,6 +103,8 @@ def run_reentrant_checkpoint(
         if returns_tuple is None:
             returns_tuple = results is out
             leaving.extend(step(reentrant.find_derived, results))
+        else:
+            step(_check_recomputed, results)
         return step(reentrant.pack, results, leaving) if leaving else out
 
     out = apply(run, step(reentrant.pack, args, entering))

@@ -14,14 +14,15 @@ from gradwire.core.errors import RoutingError
 from gradwire.core.open_batches import Identity
 from gradwire.core.shards import is_sharded
 from gradwire.kernels import Call
-from gradwire.parameter_uses.derived.tags import DerivedTag, source_of
+from gradwire.parameter_uses.derived.tags import DerivedTag, TrackedTag, silenced_in, source_of
 from gradwire.parameter_uses.derived.views import EagerDerivedTensors
-from gradwire.parameter_uses.gates import ParameterTag
+from gradwire.parameter_uses.gates import CUSTOM_FUNCTION_ADVICE, ParameterTag
 from gradwire.parameter_uses.handler import UseHandler
 from gradwire.parameter_uses.recorder import EagerUseRecorder, UseResult
 from gradwire.parameter_uses.reduction import RowReduction
 from gradwire.parameter_uses.silence import EagerSilence
 from gradwire.torch_compat.autograd import FSDP_IDENTITY, in_func_transform, running_function
+from gradwire.tracking import escaped_mixing
 from gradwire.tracking.mark_examples import MARKED_AHEAD
 from gradwire.tracking.memo import Outcome, OutcomeMemo, describe_arguments, is_interned
 from gradwire.tracking.mode import Args, CalledModule, Kwargs
@@ -50,6 +51,7 @@ class EagerUseHandler(UseHandler):
         self._tags, self._forward = tracker.tags, tracker.forward
         # Tensors that the caller has derived from parameters and data, as `one_hot(ids) @ table`.
         self._from_data: WeakIdKeyDictionary | None = None
+        self._first_of_call = 0  # where the running call's tensors start in `TagStore.tagged`
 
     def run(self, op: OpSpec, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         # This runs for every op, so it is written for speed.
@@ -114,14 +116,30 @@ class EagerUseHandler(UseHandler):
             self._tags.set(out, self._tags.get(call.input))
             return UseResult(out)
         for _, tag in self.derived.tracked_among(operands) if function is not None else ():
-            source_of(tag).read_by = f"the autograd.Function {function}"
+            self._read_by_function(tag, f"the autograd.Function {function}", op, meets_examples)
         return super().with_tracked(op, call, operands, in_place, meets_examples)
+
+    def _read_by_function(
+        self, tag: TrackedTag, function: str, op: OpSpec, meets_examples: bool
+    ) -> None:
+        has_backward = self._forward.call_has_backward
+        if has_backward:
+            source_of(tag).read_by = function
+        # Silence reaches the ops in its forward, but not its backward, nor a kernel of its own.
+        is_missed = (has_backward and meets_examples) or op.name == "data_ptr"
+        if is_missed and self._silence.anywhere(silenced_in(self._silence, [tag])):
+            raise RoutingError(
+                f"Parameter {source_of(tag).name!r} cannot be silenced inside {function}. "
+                + CUSTOM_FUNCTION_ADVICE
+            )
 
     def use_or_derive(
         self, op: OpSpec, call: Call, operands: list[Tensor], in_place: bool, meets_examples: bool
     ) -> UseResult:
-        for operand, tag in self.derived.tracked_among(operands) if is_grad_enabled() else ():
-            if in_func_transform():
+        for operand, tag in self.derived.tracked_among(operands):
+            if not (is_grad_enabled() or silenced_in(self._silence, [tag])):
+                continue
+            if in_func_transform() and is_grad_enabled():
                 cause = "a torch.func transform such as vmap. Write that step with batched ops."
             elif self._forward.in_model and is_sharded(operand):
                 cause = "tensor parallelism. Use fully_shard or DDP."
@@ -141,6 +159,7 @@ class EagerUseHandler(UseHandler):
         return tensor not in self.tracker.shared
 
     def enter_model(self, module: CalledModule, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        self._first_of_call = len(self._tags.tagged)
         first: Any = next(iter(args or kwargs.values()), None)
         if self.tracker.has_other_tag(first) and self._may_be_data(first):
             batch = self.tracker.batch
@@ -179,7 +198,17 @@ class EagerUseHandler(UseHandler):
             outputs = (*tag.unsilenced_outputs, key)
             self.derived.retag(output, tag._replace(unsilenced_outputs=outputs))
 
+    def check_escaped(self, output: Any) -> None:
+        tensors = escaped_mixing.tensors_in_objects(output)
+        if self._forward.has_faults:  # whatever is still alive may be an attribute of something
+            alive = (reference() for reference in self._tags.tagged[self._first_of_call :])
+            tensors += [tensor for tensor in alive if tensor is not None]
+        escaped_mixing.refuse_gradients(self.tracker, tensors)
+
     def mark(self, tensor: Tensor, tag: ExampleTag | str) -> Tensor:
+        old = self.tracker.tag_of(tensor)
+        if tensor.grad_fn is not None and (old is None or old.fault is not None):
+            escaped_mixing.excuse(tensor.grad_fn)
         marked = super().mark(tensor, tag)
         self.tracker.batch.sizes.check()
         return marked

@@ -20,7 +20,7 @@ from gradwire.parameter_uses.recompute import run_recomputed
 from gradwire.parameter_uses.recorder import UseResult
 from gradwire.parameter_uses.reduction import RowReduction
 from gradwire.torch_compat.dynamo import inline_only_recursively
-from gradwire.tracking import model_boundary
+from gradwire.tracking import escaped_mixing, model_boundary
 from gradwire.tracking.mode import Args, CalledModule, Kwargs, OpHandler
 from gradwire.tracking.model_boundary import Input
 from gradwire.tracking.op_rules.spec import Kind, OpSpec
@@ -47,7 +47,7 @@ class UseHandler(OpHandler):
         if call.kwargs.get("out", True) is None:
             call.kwargs = {key: value for key, value in call.kwargs.items() if key != "out"}
         if op.kind is Kind.RUNNING_NORM:
-            tracker.refuse_batch_statistics(call)
+            tracker.refuse_batch_statistics(call, lambda: self.recorder.silence.varies_anywhere)
         operands = op.operands(call.args, call.kwargs)
         tags = [tag for tag in map(tracker.read, operands) if tag is not None]
         examples = [tag for tag in tags if isinstance(tag, ExampleTag)]
@@ -95,6 +95,7 @@ class UseHandler(OpHandler):
         self, op: OpSpec, call: Call, operands: list[Tensor], in_place: bool, meets_examples: bool
     ) -> UseResult:
         """Record a use if the tracked operands meet examples here, or else derive a tensor."""
+        self.tracker.batch.has_forward = True
         result = self._use(op, call, in_place) if meets_examples else None
         if result is not None:
             for _, tag in self.derived.tracked_among(operands):
@@ -114,11 +115,16 @@ class UseHandler(OpHandler):
         return run_recomputed(self.recorder, op, call, in_place)
 
     def ignores_call(self) -> bool:
+        self.tracker.batch.has_forward = True
         return not self.tracker.expects_backward() and not self.recorder.silence.flags
 
     def enter_model(self, module: CalledModule, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        if self.tracker.expects_backward() and not self.tracker.forward.is_recomputation:
+        forward = self.tracker.forward
+        forward.call_has_backward, forward.has_faults = self.tracker.expects_backward(), False
+        if forward.call_has_backward and not forward.is_recomputation:
             self.reduction.begin_call()
+        if module.is_model:
+            self.tracker.batch.has_silenced = False
         inputs = labelled_leaves(args, "args", _LEAVES)
         if kwargs:  # the first parameter of `forward` comes first, in whatever order it was passed
             inputs += labelled_leaves({module.first_argument: None, **kwargs}, "kwargs", _LEAVES)
@@ -132,18 +138,25 @@ class UseHandler(OpHandler):
     def check_outputs(self, output: Any) -> None:
         for _, value in labelled_leaves(output, "", _LEAVES):
             self.check_output(model_boundary.tensor_of(value))
+        if torch.is_grad_enabled():
+            self.check_escaped(output)
+
+    def check_escaped(self, output: Any) -> None:
+        """Check the tensors that leave an outermost call other than as what it returns."""
+        if self.tracker.forward.has_faults:
+            escaped_mixing.check_objects(self.tracker, output)
 
     def check_output(self, output: Tensor) -> None:
         """Take in one of the tensors that an outermost call has returned."""
         self.tracker.crosses_model_boundary(output)
         if self.tracker.expects_backward():
-            model_boundary.check_output(self.tracker, output)
+            escaped_mixing.check_output(self.tracker, output)
 
     @inline_only_recursively
     def leave_model(self) -> None:
         # The same tensor may be another call's input, in another role.
         forward = self.tracker.forward
-        replaced, forward.input_tags = forward.input_tags, []
+        replaced, forward.input_tags, forward.call_has_backward = forward.input_tags, [], True
         for tensor, old in replaced:
             self.tracker.tags.set(tensor, old)
             self.tracker.crosses_model_boundary(tensor)

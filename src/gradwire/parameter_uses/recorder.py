@@ -48,12 +48,15 @@ class UseRecorder(ABC):
         tracker = self.tracker
         in_regions = in_a_region(partitions)
         if not in_regions:
-            return tag.reaching(True) if tracker.forward.in_reentrant_checkpoint else tag
+            # A guess that silence relies on must not be dropped before it is confirmed.
+            is_relied_on = bool(tag.guesses and self.silence.flags)
+            reaches = is_relied_on or tracker.forward.in_reentrant_checkpoint
+            return tag.reaching(True) if reaches else tag
         if tag.examples is not None:
             if tag.fault is not None and not tracker.batch.model.allow_mixing:
                 raise RoutingError(
                     f"{describe_use(in_regions[0], op)} cannot be routed: {tag.fault}. "
-                    + tag.fault.advice()
+                    + tracker.batch.advice(tag.fault)
                 )
             if tag.examples.ids is not None:
                 tag = tag._replace(examples=with_padding_owned(tag.examples, shape))

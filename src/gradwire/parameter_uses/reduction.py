@@ -19,6 +19,7 @@ from gradwire.kernels import Kernel
 from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.replay import SavedCall
 from gradwire.tracking.owner_map import Shape
+from gradwire.tracking.state import BatchState
 from gradwire.tracking.tags import ExampleTag
 
 Grads = Sequence[Any]
@@ -90,9 +91,11 @@ class RowReduction(ABC):
     """One batch's strategy. The graph keeps it, so that the backward may come at any later time.
 
     Attributes:
+        batch: The state of the batch's tracking.
         is_ready: While this is false, a node calls `begin_backward` before anything else.
     """
 
+    batch: BatchState
     is_ready = False
 
     @abstractmethod

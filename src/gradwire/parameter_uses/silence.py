@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.reduction import describe_use
-from gradwire.tracking.deferred_checks import DeferredChecks
 from gradwire.tracking.example_values import ExampleValues, assume_guesses, broadcast_values
 from gradwire.tracking.owner_map import Shape
+from gradwire.tracking.state import BatchState
 from gradwire.tracking.tags import ExampleTag
 
 Pattern = tuple[int, ...]
@@ -38,8 +38,9 @@ class ZeroedUnits(NamedTuple):
 class Silence:
     """One batch's silence flags, by region. This class reads no values, so Dynamo can trace it."""
 
-    def __init__(self, flags: dict[int, ExampleValues], checks: DeferredChecks) -> None:
-        self.flags, self._checks = flags, checks
+    def __init__(self, flags: dict[int, ExampleValues], batch: BatchState, varies: bool) -> None:
+        self.flags, self.varies_anywhere = flags, varies
+        self._batch, self._checks = batch, batch.checks
 
     def among(self, regions: Iterable[int]) -> Pattern:
         """Return those of these regions that have flags."""
@@ -81,6 +82,7 @@ class Silence:
         reader: str,
     ) -> Tensor:
         """Take each row from the result that was computed under that row's pattern."""
+        self._batch.has_silenced = True
         merged = results[0][1]
         silent = [self.rows(r, tag, merged.shape, reader, merged.device) for r in regions]
         for pattern, result in results[1:]:
@@ -90,6 +92,10 @@ class Silence:
 
     def zero_units(self, x: Tensor, tag: ExampleTag, units: ZeroedUnits) -> Tensor:
         """Zero the silenced units in each row of a layer's input, or of its new output."""
+        self._batch.has_silenced = True
+        return self._zero_units(x, tag, units)
+
+    def _zero_units(self, x: Tensor, tag: ExampleTag, units: ZeroedUnits) -> Tensor:
         return x.masked_fill(self._unit_mask(x, tag, units), 0)
 
     def _unit_mask(self, x: Tensor, tag: ExampleTag, units: ZeroedUnits) -> Tensor:
@@ -107,8 +113,9 @@ class Silence:
 class EagerSilence(Silence):
     """Reads the flags to do less work, and makes each mask once."""
 
-    def __init__(self, flags: dict[int, ExampleValues], checks: DeferredChecks) -> None:
-        super().__init__(flags, checks)
+    def __init__(self, flags: dict[int, ExampleValues], batch: BatchState) -> None:
+        super().__init__(flags, batch, False)
+        self.varies_anywhere = self.varies(tuple(flags))
         self._masks: dict[tuple[Any, ...], Tensor] = {}
 
     def patterns(self, regions: Pattern) -> list[Pattern]:
@@ -122,6 +129,10 @@ class EagerSilence(Silence):
 
     def everywhere(self, regions: Pattern) -> Pattern:
         return tuple(region for region in regions if self.flags[region].values.all())
+
+    def anywhere(self, regions: Pattern) -> Pattern:
+        """Return those of these regions that some row silences."""
+        return tuple(region for region in regions if self.flags[region].values.any())
 
     def varies(self, regions: Pattern) -> bool:
         """Whether one of these regions is silenced for some rows and not for others."""
@@ -142,7 +153,7 @@ class EagerSilence(Silence):
             self._masks[key] = super().rows(region, tag, shape, reader, device)
         return self._masks[key]
 
-    def zero_units(self, x: Tensor, tag: ExampleTag, units: ZeroedUnits) -> Tensor:
+    def _zero_units(self, x: Tensor, tag: ExampleTag, units: ZeroedUnits) -> Tensor:
         op, partition, regions, on_output, axis = units
         if x.numel() < _LARGE and tag.is_regular():
             key = (partition.layout, regions, axis, tag, x.shape, x.device)
@@ -153,7 +164,7 @@ class EagerSilence(Silence):
             return x.masked_fill(mask, 0)
         adjacent = partition.units.get(regions[0])
         if len(regions) > 1 or not isinstance(adjacent, tuple):
-            return super().zero_units(x, tag, units)
+            return super()._zero_units(x, tag, units)
         rows = self.rows(regions[0], tag, x.shape, self.describe(partition, op), x.device)
         zeroed: Tensor = _ZeroSlice.apply(x, (rows, axis, *adjacent), on_output)
         return zeroed

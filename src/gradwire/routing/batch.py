@@ -158,7 +158,7 @@ class Batch:
                 "router.batch(...) anew for each forward."
             )
         flags = self._sum.weights.silence
-        silence = EagerSilence(flags, self._state.checks)
+        silence = EagerSilence(flags, self._state)
         memo = attachment.memos[tuple(sorted(flags))]
         attachment.excused.clear()
         mode = self._mode = attachment.open_mode(

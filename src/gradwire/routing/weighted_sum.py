@@ -48,7 +48,7 @@ class WeightedSum(RowReduction):
     def __init__(
         self, batch: BatchState, weights: BatchWeights, count: Callable[[list[int]], None]
     ) -> None:
-        self._batch, self._count = batch, count
+        self.batch, self._count = batch, count
         self.calls, self.revised = 0, ""
         self._counted = [0] * len(weights.names)
         self._pending: list[_PendingCheck] = []
@@ -92,7 +92,7 @@ class WeightedSum(RowReduction):
                 self._pending.append((op, tag, shape, partition))
 
     def begin_backward(self) -> None:
-        batch, weights = self._batch, self.weights
+        batch, weights = self.batch, self.weights
         weights.check_complete()
         batch.sizes.check()
         batch.checks.begin_backward()
@@ -159,10 +159,9 @@ class WeightedSum(RowReduction):
             inputs = self._without_excluded(use, saved, region, describe_use(first, use.op))
             parts = use.call.gradients(inputs, [use.parameters[n][0] for n in own], grad_outputs)
             for n, part in zip(own, parts, strict=True):
-                if part.is_sparse:
-                    part = _without_zero_rows(part)
-                elif not self.weights.is_taught(region):  # no example could stand in for the others
+                if not self.weights.is_taught(region):  # no example could stand in for the others
                     part = torch.zeros_like(part)
+                part = _without_zero_rows(part) if part.is_sparse else part
                 totals[n] = use.parameters[n][1].merge(totals[n], part, region)
         return totals
 

@@ -19,6 +19,7 @@ class _SavedMode(NamedTuple):
     mode: TrackingMode
     in_model: bool
     argument_tags: list[Any]
+    input_tags: list[tuple[weakref.ref[Tensor], object]]
 
 
 class _TrackedCheckpoint:
@@ -33,7 +34,9 @@ class _TrackedCheckpoint:
                 tags = [mode.tags.get(a) if isinstance(a, Tensor) else None for a in args]
                 if reentrant:  # it gets detached arguments, so a parameter's tag would be untrue
                     tags = [tag if isinstance(tag, (ExampleTag, str)) else None for tag in tags]
-                self._saved.append(_SavedMode(mode, mode.forward.in_model, tags))
+                # The model's inputs lose their tags when its call ends.
+                inputs = [(weakref.ref(t), mode.tags.get(t)) for t, _ in mode.forward.input_tags]
+                self._saved.append(_SavedMode(mode, mode.forward.in_model, tags, inputs))
 
     @contextmanager
     def first_run(self) -> Iterator[None]:
@@ -49,12 +52,17 @@ class _TrackedCheckpoint:
         with ExitStack() as stack:
             stack.callback(setattr, OPEN, "batches", OPEN.batches)
             OPEN.batches = ()
-            for original, in_model, tags in self._saved:
+            for original, in_model, tags, inputs in self._saved:
                 _keep_open_during_backward(original.tags)
                 mode = original.for_recomputation(in_model)
                 mode.tags.open()
                 mode.open()
                 stack.callback(mode.close)
+                stack.callback(mode.eager.leave_model)
+                for reference, tag in inputs:
+                    if (tensor := reference()) is not None:
+                        mode.forward.input_tags.append((tensor, mode.tags.get(tensor)))
+                        mode.tags.set(tensor, tag)
                 for arg, tag in zip(args, tags, strict=True):
                     if tag is not None:
                         mode.unseen(mode.tags.set, arg, tag)

@@ -39,6 +39,13 @@ class DeferredChecks:
         if key not in self._confirmed:
             self._confirmed += (key,)
 
+    def unconfirmed_input(self) -> str | None:
+        """Return a further input whose example axis is relied on, and not confirmed so far."""
+        for key, _, _ in self._assumptions:
+            if isinstance(key, str) and key not in self._confirmed:
+                return key
+        return None
+
     def check_assumptions(self, in_backward: bool) -> None:
         """Raise the refusal of the first assumption that matters now and was not confirmed."""
         for key, refusal, for_gradients in self._assumptions:

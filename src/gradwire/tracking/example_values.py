@@ -13,7 +13,7 @@ from gradwire.tracking.owner_map import (
     on_one_device,
     to_grid,
 )
-from gradwire.tracking.tags import MARK_ADVICE, ExampleTag
+from gradwire.tracking.tags import EARLIER_BATCH, MARK_ADVICE, ExampleTag
 
 NO_TOKENS = -1
 """The length of an input whose tokens are not followed."""
@@ -92,9 +92,10 @@ def _check_shape(label: str, shape: Shape, examples: int, tokens: int) -> None:
 def assume_guesses(checks: DeferredChecks, tag: ExampleTag, for_gradients: bool) -> None:
     """Rely on the example axes that a tag only guesses."""
     for path in tag.guesses:
+        what = path if path == EARLIER_BATCH else f"the input {path}"
         checks.assume(
             path,
-            f"Routed parameters read the input {path}, which never meets the first input example "
+            f"Routed parameters read {what}, which never meets the first input example "
             f"by example inside the batch. Before the forward, {MARK_ADVICE} (dim=None if it "
             "holds no examples).",
             for_gradients,
@@ -120,7 +121,10 @@ def broadcast_values(
     one_row_each = len(dims) == inner == 1 and ids is None and shape[dims[0]] == size
     if one_row_each and values.ndim == 1 and values.shape[0] == size:
         return values.view([size if d in dims else 1 for d in range(len(shape))])
-    refusal = f"{reader} reads rows that belong to no one example. If they do, {MARK_ADVICE}."
+    refusal = (
+        f"{reader} reads rows that belong to no one example. If they do, {MARK_ADVICE}. If all "
+        "examples share them, pass them through the layer in a call of their own."
+    )
     index = [_owners(tag.examples, shape, refusal, checks)]
     if values.ndim == 2:
         refusal = (

@@ -21,6 +21,16 @@ def keeps_owners(old: ExampleTag | None, new: ExampleTag) -> bool:
     return old.examples.equals(new.examples) and (old.fault is None) == (new.fault is None)
 
 
+def outside_autograd(old: ExampleTag | None, new: ExampleTag | None) -> ExampleTag | None:
+    """Return a tensor's tag after a write that its graph does not record, as to `.data`."""
+    if old is None or not old.reaches_parameter:
+        return new
+    if new is None or keeps_owners(old, new):
+        return old if new is None or new.fault is None else new.reaching(True)
+    # Its rows would now be weighted as the new examples after the write, and as the old before it.
+    return lost("a write of other examples that autograd does not record", True)
+
+
 def base_after_write(
     base: Tensor, old: ExampleTag | None, view: Tensor, written: ExampleTag
 ) -> ExampleTag | None:

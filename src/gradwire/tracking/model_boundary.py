@@ -1,4 +1,4 @@
-"""Where examples enter and leave the model: the inputs and outputs of an outermost call."""
+"""Where examples enter the model: the inputs of an outermost call."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,9 @@ from gradwire.core.errors import RoutingError
 from gradwire.tracking.example_values import NO_TOKENS
 from gradwire.tracking.op_rules.recurrent import packed_cells
 from gradwire.tracking.owner_map import EXAMPLES, along, from_grid
-from gradwire.tracking.tags import REDUCED, SHARED, UNKNOWN, ExampleTag
+from gradwire.tracking.tags import SHARED, UNKNOWN, ExampleTag
 from gradwire.tracking.tracker import ExampleTracker
+from gradwire.tracking.untagged_tensors import is_from_earlier_batch
 
 Input = Tensor | PackedSequence
 
@@ -84,10 +85,11 @@ def _first_input_tag(tracker: ExampleTracker, value: Input) -> tuple[ExampleTag 
     """Return the first input's new tag, or `None` if its own stays; and the number of examples."""
     batch, old = tracker.batch, tracker.tag_of(tensor_of(value))
     sequence = 0 if batch.follows_tokens else None
-    if old is None or old.is_tentative() or _lost_in_preprocessing(old):
+    is_earlier = old is not None and is_from_earlier_batch(old)
+    if old is None or is_earlier or old.is_tentative() or _lost_in_preprocessing(old):
         tag, examples, tokens = input_tag(value, batch.model.batch_dim, sequence)
         batch.sizes.add_input(examples, 0, tokens)
-        return tag, examples
+        return tag.reaching(is_earlier), examples
     lacks_tokens = batch.follows_tokens and all(t.sequence != 0 for t in old.tokens)
     is_data = not old.reaches_parameter and tensor_of(value).ndim > 1
     if lacks_tokens and is_data and old.examples is not None:
@@ -128,20 +130,3 @@ def _may_hold_examples(tensor: Tensor, batch_dim: int, size: int, first: Tensor)
         return sum(1 for n in first.shape if n == size) == 1
     is_square = tensor.ndim == 2 and tensor.shape[0] == tensor.shape[1]
     return not (is_square and (tensor.is_floating_point() or tensor.dtype == torch.bool))  # a mask
-
-
-def check_output(tracker: ExampleTracker, output: Tensor) -> None:
-    """Refuse a forward that mixed or lost its examples after the last tracked parameter."""
-    tag, model = tracker.tag_of(output), tracker.batch.model
-    if tag is None or tag.fault is None or not tag.reaches_parameter or model.allow_mixing:
-        return
-    # A reduction that cannot pass for one row an example is a loss, which is not inspected.
-    is_loss = tag.fault.kind == REDUCED and (
-        output.numel() == 1 or tracker.batch.sizes.examples() not in output.shape
-    )
-    if tag.fault.reaches_parameter or (tag.examples is None and not is_loss):
-        such_as = "" if model.a_parameter is None else f", such as {model.a_parameter!r},"
-        raise RoutingError(
-            f"The routed parameters{such_as} cannot be taught example by example: after them, "
-            f"{tag.fault}. {tag.fault.advice()}"
-        )

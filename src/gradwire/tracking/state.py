@@ -12,6 +12,7 @@ from gradwire.torch_compat.modules import own_buffers
 from gradwire.tracking.deferred_checks import DeferredChecks
 from gradwire.tracking.example_values import BatchSizes
 from gradwire.tracking.owner_map import EXAMPLES
+from gradwire.tracking.tags import EARLIER_BATCH, MARK_ADVICE, Fault
 
 
 class TrackedModel:
@@ -25,6 +26,11 @@ class TrackedModel:
     ) -> None:
         self.module, self.batch_dim, self.allow_mixing = module, batch_dim, allow_mixing
         self.a_parameter = a_parameter
+        self.read_modules()
+
+    def read_modules(self) -> None:
+        """Note the model's present modules and buffers."""
+        module = self.module
         self.buffers = [own for inner in module.modules() if (own := own_buffers(inner))]
         self._names = {id(m): (name, m) for name, m in reversed(list(named_modules(module)))}
 
@@ -49,6 +55,8 @@ class BatchState:
         first_node: Autograd nodes with a lower sequence number are older than the batch.
         has_uses: Whether a tracked parameter has met examples, with gradients on.
         has_compiled_uses: Whether that has happened in a compiled graph.
+        has_forward: Whether anything of the model's has run, also with gradients off.
+        has_silenced: Whether silence has changed an op in the present call of the model.
     """
 
     def __init__(self, model: TrackedModel) -> None:
@@ -59,7 +67,21 @@ class BatchState:
         self.first_inputs: list[weakref.ref[Tensor]] = []
         self.last_sequence = EXAMPLES
         self.first_node = next_node_number()
-        self.has_uses = self.has_compiled_uses = False
+        self.has_uses = self.has_compiled_uses = self.has_forward = self.has_silenced = False
+
+    def advice(self, fault: Fault) -> str:
+        """Say what the user can do about a fault, which a wrong guess may have caused."""
+        if fault.op == EARLIER_BATCH:
+            return f"Detach it; or, if it holds this batch's examples, {MARK_ADVICE}."
+        guess = self.checks.unconfirmed_input()
+        if guess is None:
+            return fault.advice()
+        if guess == EARLIER_BATCH:
+            return f"The forward reads {EARLIER_BATCH}: detach it. {fault.advice()}"
+        return (
+            f"The input {guess} was taken for examples, as it is as long as the batch. If it holds "
+            f"none, say so with gw.mark_examples(tensor, None). Otherwise: {fault.advice()}"
+        )
 
 
 class ForwardState:
@@ -70,11 +92,15 @@ class ForwardState:
         is_recomputation: This run is a checkpoint's recomputation, during the backward.
         in_reentrant_checkpoint: A reentrant checkpoint is in its first run. Gradients are off,
             but its recomputation will record them.
+        call_has_backward: False while an outermost call runs that began with gradients off.
+        has_faults: Whether a parameter's gradient may pass an op at which this call has mixed or
+            lost the examples.
         input_tags: The inputs that the running call has tagged, with the tags that they had.
     """
 
     def __init__(self, in_model: bool = False, is_recomputation: bool = False) -> None:
         self.in_model = in_model
         self.is_recomputation = is_recomputation
-        self.in_reentrant_checkpoint = False
+        self.in_reentrant_checkpoint = self.has_faults = False
+        self.call_has_backward = True
         self.input_tags: list[tuple[Tensor, object]] = []

@@ -7,6 +7,7 @@ from gradwire.tracking.owner_map import OwnerMap
 
 REDUCED, MIXED, UNKNOWN = "reduced", "mixed", "unknown"
 
+EARLIER_BATCH = "a tensor that has kept its graph from an earlier batch"
 MARK_ADVICE = "state the example axis with gw.mark_examples(tensor, dim)"
 MIXING_ADVICE = (
     "One example's rows then carry the gradient of the others' losses. Keep the examples apart, "

@@ -1,6 +1,7 @@
 """Run an op as it is, and tag its results by its rule."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,7 +46,12 @@ class ExampleTracker(ABC):
     def tag_of(self, value: Any) -> ExampleTag | None:
         """Return an argument's tag if it holds examples."""
         tag = self.read(value) if isinstance(value, Tensor) else None
-        return tag if isinstance(tag, ExampleTag) else None
+        if not isinstance(tag, ExampleTag):
+            return None
+        # A tensor gains a gradient unseen if it is a custom Function's result, or if it is a view
+        # of a tensor that was written to since.
+        gained = not tag.reaches_parameter and self._may_reach_parameter(value, tag)
+        return self.tags.canonical(tag.reaching(True)) if gained else tag
 
     def has_other_tag(self, value: Any) -> bool:
         """Whether a value has a tag of another package's."""
@@ -73,18 +79,25 @@ class ExampleTracker(ABC):
             refusal = f"{op} mixes examples. {MIXING_ADVICE}"
             self.batch.checks.require((ids != SEVERAL).all(), refusal)
 
-    def refuse_batch_statistics(self, call: Call) -> None:
+    def refuse_batch_statistics(self, call: Call, silence_varies: Callable[[], bool]) -> None:
         """Refuse a BatchNorm in training, before it changes its buffers."""
         if "batch" not in call.name or not norms.uses_input_statistics(call):
             return
         self.has_side_effects = True
-        refuses = self.forward.in_model and not self.batch.model.allow_mixing
         # Weight standardisation applies batch norm to a parameter, which holds no examples.
-        if refuses and self.expects_backward() and self.tag_of(call.input) is not None:
-            raise RoutingError(
-                f"{self.locate('BatchNorm')} is in training mode, so it mixes examples. Call "
-                f".eval() on it, or use GroupNorm or LayerNorm. {MIXING_ADVICE}"
-            )
+        if not self.forward.in_model or (tag := self.tag_of(call.input)) is None:
+            return
+        if tag.reaches_parameter and self.expects_backward() and not self.batch.model.allow_mixing:
+            cause, advice = "so it mixes examples", f" {MIXING_ADVICE}"
+        elif self.batch.has_silenced and not self.forward.is_recomputation and silence_varies():
+            cause = "so its statistics would mix silenced examples with the others"
+            advice = " Or put the silenced examples in a batch of their own."
+        else:
+            return
+        raise RoutingError(
+            f"{self.locate('BatchNorm')} is in training mode, {cause}. Call .eval() on it, or use "
+            f"GroupNorm or LayerNorm.{advice}"
+        )
 
     def run(self, op: OpSpec, call: Call, in_place: bool) -> Any:
         """Run an op of which some operands are tagged, and tag its results."""
@@ -95,7 +108,8 @@ class ExampleTracker(ABC):
             return call.input
         out = call.func(*call.args, **call.kwargs)
         if op.kind is Kind.SET_DATA and not self.has_other_tag(call.input):
-            self.tags.set(call.input, self.tag_of(call.args[1]))
+            old, new = self.tag_of(call.input), self.tag_of(call.args[1])
+            self._set(call.input, inplace_writes.outside_autograd(old, new))
         return self.tag_results(op, call, out, in_place)
 
     def tag_results(self, op: OpSpec, call: Call, out: Any, in_place: bool) -> Any:
@@ -122,14 +136,19 @@ class ExampleTracker(ABC):
         tag = propagate(links, result.shape, op.name, self)
         if tag is None:
             return None
-        if not (result.is_floating_point() or result.is_complex()):
-            # Indices and masks carry no gradient: those from several examples count as constants.
-            return tag.reaching(False) if tag.fault is None and tag.examples is not None else None
-        # With gradients off, `detach` may be a custom Function's own step, which keeps them.
-        return tag.reaching(False) if op.kind is Kind.DETACH and torch.is_grad_enabled() else tag
+        is_differentiable = result.is_floating_point() or result.is_complex()
+        if not is_differentiable and (tag.fault is not None or tag.examples is None):
+            return None  # indices and masks from several examples count as constants
+        # With gradients off, this may be a step of a custom Function, which has a gradient anyway.
+        cuts = torch.is_grad_enabled() and (op.kind is Kind.DETACH or not is_differentiable)
+        return tag.reaching(False) if cuts else tag
 
     def tag_result(self, tensor: Tensor, tag: ExampleTag | None, written: bool) -> None:
         """Tag a result. If the op has `written` into it, update the tags of its aliases too."""
+        if written and not torch.is_grad_enabled():
+            self.has_side_effects = True  # `requires_grad` is not in a call's signature
+            if tensor.requires_grad:
+                tag = inplace_writes.outside_autograd(self.tag_of(tensor), tag)
         if written and tag is not None:
             old, base = self.tag_of(tensor), base_of(tensor)
             if inplace_writes.keeps_owners(old, tag):
@@ -139,7 +158,16 @@ class ExampleTracker(ABC):
             elif not (tag.is_tentative() and old is None and base is tensor):
                 self._retag_aliases(tensor, tag)
         if tag is not None or self.tags.get(tensor) is not None:
-            self.tags.set(tensor, tag)
+            self._set(tensor, tag)
+
+    def _set(self, tensor: Tensor, tag: ExampleTag | None) -> None:
+        if tag is not None and tag.fault is not None and tag.fault.reaches_parameter:
+            self.forward.has_faults = self.has_side_effects = True
+        self.tags.set(tensor, tag)
+
+    @abstractmethod
+    def _may_reach_parameter(self, tensor: Tensor, tag: ExampleTag) -> bool:
+        """Whether a tracked parameter's gradient may pass a tensor, although its tag says no."""
 
     @abstractmethod
     def _retag_aliases(self, tensor: Tensor, tag: ExampleTag) -> None:
@@ -172,9 +200,16 @@ class EagerTracker(ExampleTracker):
 
     def read(self, tensor: Tensor) -> Any:
         tag = getattr(tensor, self.tags.attribute, None)
-        if tag is None:
-            return None if (node := tensor.grad_fn) is None else self.graph.tag_of(node)
-        return None if type(tag) is str else tag
+        if tag is not None or (node := tensor.grad_fn) is None:
+            return None if type(tag) is str else tag
+        if (tag := self.graph.tag_of(tensor, node)) is not None and tag.fault is not None:
+            self.forward.has_faults = True
+        return tag
+
+    def _may_reach_parameter(self, tensor: Tensor, tag: ExampleTag) -> bool:
+        if tag.fault is not None or tag.guesses:
+            self.has_side_effects = True  # the answer decides something, and is in no signature
+        return (node := tensor.grad_fn) is not None and self.graph.reaches_parameter(node)
 
     def locate(self, op: str) -> str:
         self.has_side_effects = True  # the same call in another module needs another answer
@@ -214,6 +249,9 @@ class TracedTracker(ExampleTracker):
     """The tracker of code that Dynamo is tracing."""
 
     tags: TracedTagStore
+
+    def _may_reach_parameter(self, tensor: Tensor, tag: ExampleTag) -> bool:
+        return tensor.requires_grad and not tag.guesses and self.batch.has_uses
 
     def _retag_aliases(self, tensor: Tensor, tag: ExampleTag) -> None:
         self.tags.set_on_aliases(tensor, inplace_writes.overwritten(True))

@@ -2,75 +2,111 @@
 
 import functools
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwire.torch_compat.autograd import node_number
+from gradwire.tracking.owner_map import EXAMPLES, along
 from gradwire.tracking.state import BatchState, TrackedModel
-from gradwire.tracking.tags import ExampleTag, lost
+from gradwire.tracking.tag_store import TagStore
+from gradwire.tracking.tags import EARLIER_BATCH, ExampleTag, lost
 
 
-class NodeRole(Enum):
-    """What an autograd node is to the batch."""
+class NodeRole(IntEnum):
+    """What an autograd node is to the batch. Of several that a graph leads to, the last counts."""
 
-    OTHER = auto()
-    PARAMETER_USE = auto()
-    """It takes the gradient of an op in which a tracked parameter met examples."""
     SELF_CHECKING = auto()
     """It raises an error of its own if a gradient arrives, so the search stops there."""
+    OTHER = auto()
+    EARLIER_USE = auto()
+    """It is a `PARAMETER_USE` of another batch of the same model."""
+    PARAMETER_USE = auto()
+    """It takes the gradient of an op in which a tracked parameter met examples."""
 
 
 class UntrackedGraph:
-    """Tells a constant from the result of code that no mode sees, such as TorchScript or `vmap`.
+    """Finds out whether a tracked parameter's gradient passes a tensor, from autograd's graph.
 
-    The autograd graph of such a result leads back to a use of a tracked parameter in this batch.
+    That tells a constant from the result of code that no mode sees, such as TorchScript, `vmap`
+    or another thread.
     """
 
-    def __init__(self, batch: BatchState, role_of: Callable[[Node], NodeRole]) -> None:
-        self._batch, self._role_of = batch, role_of
-        self._leads_to_use: dict[Node, bool] = {}
+    def __init__(
+        self, batch: BatchState, tags: TagStore, role_of: Callable[[Node], NodeRole]
+    ) -> None:
+        self._batch, self._tags, self._role_of = batch, tags, role_of
+        self._leads_to: dict[Node, NodeRole] = {}
 
-    def tag_of(self, root: Node) -> ExampleTag | None:
-        """Return the tag of lost examples if a tracked parameter's gradient passes `root`."""
-        if not self._search(root):
+    def reaches_parameter(self, root: Node) -> bool:
+        """Whether a tracked parameter's gradient passes a node."""
+        return self._search(root) > NodeRole.OTHER
+
+    def tag_of(self, tensor: Tensor, root: Node) -> ExampleTag | None:
+        """Return the tag for an untagged tensor whose `grad_fn` is `root`."""
+        role = self._search(root)
+        if role is NodeRole.EARLIER_USE:
+            return self._from_earlier_batch(tensor)
+        if role is not NodeRole.PARAMETER_USE:
             return None
         name = root.name().rpartition("::")[2].rstrip("0123456789").removesuffix("Backward")
         return lost(f"code ending in {name}", True)
 
-    def _search(self, root: Node) -> bool:
+    def _from_earlier_batch(self, tensor: Tensor) -> ExampleTag:
+        """Guess that its examples go on in this batch, as a recurrent network's state does."""
+        size, usual = self._batch.sizes.examples(), self._batch.model.batch_dim
+        dims = [] if tensor.is_nested else [d for d, n in enumerate(tensor.shape) if n == size]
+        dims = [d for d in dims if len(dims) == 1 or d == usual % tensor.ndim]
+        if size is None or not dims:
+            return lost(EARLIER_BATCH, True)
+        return ExampleTag(along(EXAMPLES, dims[0], size), (), True, (EARLIER_BATCH,))
+
+    def _search(self, root: Node) -> NodeRole:
         # Depth first. Every answer is kept, so that all of a batch's searches are linear together.
-        known, path = self._leads_to_use, [root]
+        known, path = self._leads_to, [root]
         while path:
             node = path[-1]
             if node not in known:
                 answer = self._own_answer(node)
                 if answer is None:
                     earlier = [n for n, _ in node.next_functions if n is not None]
-                    answer = any(known.get(n) for n in earlier)
-                    unvisited = next((n for n in earlier if n not in known), None)
-                    if not answer and unvisited is not None:
-                        path.append(unvisited)
+                    answer = max([NodeRole.OTHER, *(known.get(n, NodeRole.OTHER) for n in earlier)])
+                    unvisited = [n for n in earlier if n not in known]
+                    if answer is not NodeRole.PARAMETER_USE and unvisited:
+                        path += unvisited
                         continue
                 known[node] = answer
             path.pop()
         return known[root]
 
-    def _own_answer(self, node: Node) -> bool | None:
+    def _own_answer(self, node: Node) -> NodeRole | None:
         """Answer for a node without looking behind it, if that is possible."""
-        if node_number(node) < self._batch.first_node:
-            return False
         if (role := self._role_of(node)) is not NodeRole.OTHER:
-            return role is NodeRole.PARAMETER_USE
+            return role
         name = node.name()
+        if name == "torch::autograd::AccumulateGrad":
+            # A reentrant checkpoint is recomputed from leaves, which get its arguments' tags.
+            tag = self._tags.get(node.variable)  # type: ignore[attr-defined]
+            reaches = isinstance(tag, ExampleTag) and tag.reaches_parameter
+            return NodeRole.PARAMETER_USE if reaches else NodeRole.OTHER
         compiled = name == "CompiledFunctionBackward" and self._batch.has_compiled_uses
-        return True if compiled or name == "CheckpointFunctionBackward" else None  # opaque nodes
+        hides_uses = compiled or name == "CheckpointFunctionBackward"
+        # Each thread numbers its own nodes, but only the batch's thread can have made a use.
+        is_new = hides_uses and node_number(node) >= self._batch.first_node
+        return NodeRole.PARAMETER_USE if is_new else None
 
     def clear(self) -> None:
         """Let go of the graph."""
-        self._leads_to_use.clear()
+        self._leads_to.clear()
+
+
+def is_from_earlier_batch(tag: ExampleTag) -> bool:
+    """Whether a tag says no more than `UntrackedGraph` could about a tensor of an earlier batch."""
+    if tag.fault is not None:
+        return tag.fault.op == EARLIER_BATCH
+    return tag.guesses == (EARLIER_BATCH,)
 
 
 class SharedTensors:

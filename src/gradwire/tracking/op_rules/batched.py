@@ -9,7 +9,6 @@ from gradwire.core.containers import op_tensors
 from gradwire.kernels import Call
 from gradwire.tracking.op_rules.spec import (
     CONTRACTED,
-    Kind,
     Link,
     OpSpec,
     PerResult,
