@@ -1,4 +1,6 @@
-"""Recognise quantized and packed parameters, without importing the libraries that make them."""
+"""Recognise quantized, packed and offloaded parameters, without importing their libraries."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +25,11 @@ def is_quantized(parameter: Tensor) -> bool:
     if dtype.is_floating_point:
         return str(dtype).removeprefix("torch.") in _PACKED_FLOATS
     return not dtype.is_complex and dtype != torch.bool
+
+
+def is_offloaded(parameter: Tensor, places: Iterable[tuple[nn.Module, str]]) -> bool:
+    """Whether a parameter is a placeholder that Accelerate fills for each forward."""
+    return parameter.is_meta and any("_hf_hook" in vars(module) for module, _ in places)
 
 
 def hides_weights(module: nn.Module) -> bool:

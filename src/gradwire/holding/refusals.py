@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError
-from gradwire.core.quantized import is_quantized
+from gradwire.core.quantized import is_offloaded, is_quantized
 from gradwire.core.slots import Slot
 from gradwire.holding.held_parameter import Claim, HeldParameter, Kind, flattened_error
 from gradwire.torch_compat.fsdp import has_flat_parameters, is_flattened
@@ -30,7 +30,7 @@ def check_slots(slots: Iterable[Slot], kind: Kind) -> None:
                 f"Parameter {name!r} is quantized, so a stored zero is no zero weight. "
                 f"Use gw.{kind} on the model before it is quantized, or dequantize that layer."
             )
-        if tensor.is_meta and _is_offloaded(slot.places):
+        if is_offloaded(tensor, slot.places):
             raise GradwireError(
                 f"Parameter {name!r} is offloaded, and each forward loads it from a copy that "
                 f"gw.{kind} cannot reach. Keep that layer on a device."
@@ -53,7 +53,7 @@ def check_held(parameters: Iterable[HeldParameter], claim: Claim) -> None:
         successors = parameter.successors()
         if successors and not any(tensor is parameter.tensor for tensor in successors):
             raise parameter.reparametrized_error()
-        if parameter.tensor.is_meta and _is_offloaded(parameter.places):
+        if is_offloaded(parameter.tensor, parameter.places):
             raise GradwireError(
                 f"Ablated parameter {parameter.name!r} was offloaded. Its values are safe: put the "
                 "layer back on a device, then remove the hold."
@@ -106,8 +106,3 @@ def _is_longer_table(parameter: HeldParameter, claim: Claim) -> bool:
         and shape[1:] == old[1:]
         and shape[:1] > old[:1]
     )
-
-
-def _is_offloaded(places: Iterable[tuple[nn.Module, str]]) -> bool:
-    """Whether Accelerate fills this parameter, which is on the meta device, for each forward."""
-    return any("_hf_hook" in vars(module) for module, _ in places)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 from weakref import WeakSet
@@ -11,17 +12,20 @@ from torch import nn
 
 from gradwire.core.calls import Depth, Proceed, intercept
 from gradwire.core.checkpointing import around_reentrant_checkpoints, on_checkpoint
-from gradwire.core.errors import RoutingError
+from gradwire.core.errors import GradwireError, RoutingError
 from gradwire.core.names import describe, named_modules
 from gradwire.core.slots import Slot, slots
 from gradwire.parameter_uses.batch_mode import run_reentrant_checkpoint
 from gradwire.parameter_uses.custom_ops.registry import see_custom_functions
+from gradwire.parameter_uses.derived.requests import allow_derived_inputs
 from gradwire.parameter_uses.gates import GradientGuard, SlotGates
+from gradwire.parameter_uses.model_changes import ModelStructure, changed_model, check_regions_kept
 from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.silence import Pattern
 from gradwire.torch_compat.autograd import in_func_transform
 from gradwire.torch_compat.dynamo_modes import show_every_op
 from gradwire.torch_compat.fsdp import is_fsdp_unit
+from gradwire.torch_compat.patching import patch_lock
 from gradwire.tracking.checkpoint import save_open_modes
 from gradwire.tracking.memo import OutcomeMemo
 from gradwire.tracking.mode import Args, CalledModule, HandlerFactory, Kwargs, TrackingMode, mode_of
@@ -31,62 +35,117 @@ from gradwire.tracking.tag_store import TagStore
 _attached: WeakSet["ModelAttachment"] = WeakSet()
 
 
-def tracked_parameters(model: nn.Module) -> set[str]:
+def tracked_parameters(model: nn.Module, apart_from: object = None) -> set[str]:
     """Return the names of the model's parameters that any attachment tracks."""
-    taken = {place for each in _attached for gates in each.gates for place in gates.slot.places}
+    others = [each for each in _attached if each is not apart_from]
+    taken = {place for each in others for gates in each.gates for place in gates.slot.places}
     return {name for slot in slots(model) if taken.intersection(slot.places) for name in slot.names}
 
 
 class ModelAttachment:
     """Tracks some parameters of a model, until `remove`. The model keeps it alive.
 
+    `partition()` says which, for the model as it is at the time of the call.
+
     Attributes:
+        gates: One for each tracked parameter. The list is edited when the model changes.
         memos: The outcomes of ops, by the regions that a batch silences.
         excused: The parameters that a custom Function has read in an unrouted block, since the
             last batch began. Their gradients cannot all pass their gates.
+        silenced: For each batch that is open in some thread, the regions that it silences.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        partitions: dict[Slot, Partition],
+        partition: Callable[[], dict[Slot, Partition]],
         batch_dim: int,
         allow_mixing: bool,
     ) -> None:
-        if clash := tracked_parameters(model).intersection(slot.name for slot in partitions):
+        self._partition, self._structure = partition, ModelStructure(model)
+        self.model = TrackedModel(model, batch_dim, allow_mixing)
+        self.gates: list[SlotGates] = []
+        self.memos: defaultdict[Pattern, OutcomeMemo] = defaultdict(OutcomeMemo)
+        self.excused: set[Partition] = set()
+        self.silenced: list[Pattern] = []
+        self._on_modules = ExitStack()
+        with ExitStack() as stack:
+            stack.callback(self._remove_from_modules)
+            self._track(partition(), self._structure)
+            stack.callback(on_checkpoint(save_open_modes, self))
+            stack.callback(around_reentrant_checkpoints(run_reentrant_checkpoint, self))
+            stack.callback(show_every_op(TrackingMode, self))
+            stack.callback(allow_derived_inputs(self))
+            _attached.add(self)
+            stack.callback(_attached.discard, self)
+            self._undo = stack.pop_all()
+
+    def _track(self, partitions: dict[Slot, Partition], structure: ModelStructure) -> None:
+        """Track these parameters in place of the present ones. After an error, those stay."""
+        model = self.model.module
+        if clash := tracked_parameters(model, self).intersection(s.name for s in partitions):
             raise RoutingError(
                 f"Parameter {min(clash)!r} belongs to another router. Call remove() on that one "
                 "first, or give one router all the regions."
             )
-        first = next((slot.name for slot in partitions), None)
-        self.model = TrackedModel(model, batch_dim, allow_mixing, first)
-        self.memos: defaultdict[Pattern, OutcomeMemo] = defaultdict(OutcomeMemo)
-        self.excused: set[Partition] = set()
-        self.gates = [
-            SlotGates(slot, GradientGuard(partition, self.excused), self._forget_outcomes)
-            for slot, partition in partitions.items()
-        ]
-        self._not_yet_sharded = self._interceptors(model)
-        with ExitStack() as stack:
-            for module, interceptor in self._not_yet_sharded.items():
-                stack.callback(intercept(module, interceptor.call, Depth.ROUTING))
-            stack.callback(on_checkpoint(save_open_modes, self))
-            stack.callback(around_reentrant_checkpoints(run_reentrant_checkpoint, self))
-            stack.callback(show_every_op(TrackingMode, self))
-            stack.callback(see_custom_functions(model, self))
-            for gates in self.gates:
-                stack.callback(gates.remove)
-                gates.current()
-            _attached.add(self)
-            stack.callback(_attached.discard, self)
-            stack.callback(self._forget_outcomes)
-            self._undo = stack.pop_all()
+        old, every = {gates.slot: gates for gates in self.gates}, []
+        with ExitStack() as on_error:
+            for slot, partition in partitions.items():
+                if slot in old and old[slot].partition.equals(partition):
+                    every.append(old.pop(slot))  # a pending backward may need this very gate
+                    continue
+                guard = GradientGuard(partition, self.excused)
+                every.append(SlotGates(slot, guard, self._forget_outcomes))
+                on_error.callback(every[-1].remove)
+                every[-1].current()
+            on_modules, interceptors = (
+                on_error.enter_context(ExitStack()),
+                self._interceptors(every),
+            )
+            for module, interceptor in interceptors.items():
+                on_modules.callback(intercept(module, interceptor.call, Depth.ROUTING))
+            on_modules.callback(see_custom_functions(model, self))
+            on_error.pop_all()
+        self._on_modules.close()
+        for gates in old.values():
+            gates.remove()
+        self.gates[:], self._on_modules, self._not_yet_sharded = every, on_modules, interceptors
+        self._divided = structure  # the model as it was when `partitions` were made
+        self.model.a_parameter = next((slot.name for slot in partitions), None)
+        self._forget_outcomes()
 
-    def _interceptors(self, model: nn.Module) -> dict[nn.Module, "_CallInterceptor"]:
-        """Make one for the model, and for each module that has tracked parameters below it."""
-        modules = dict(named_modules(model))
-        below: dict[nn.Module, tuple[str, dict[SlotGates, None]]] = {modules[""]: ("", {})}
+    def follow_model(self) -> list[str]:
+        """Catch up with changes to the model, and name the trainable parameters that are new."""
+        if self._structure.is_current() or self not in _attached:
+            return []
+        with patch_lock():
+            before, after = self._divided, ModelStructure(self.model.module)
+            added: list[Slot] = []
+            if not before.has_places_of(after):
+                try:
+                    partitions = self._partition()
+                except GradwireError as error:
+                    raise changed_model(f"its regions no longer fit: {error}") from error
+                old = {gates.slot: gates.partition for gates in self.gates}
+                check_regions_kept(before, old, after, partitions)
+                self._track(partitions, after)
+                added = [s for s in partitions if before.slot_at.keys().isdisjoint(s.places)]
+            if after.modules != self._structure.modules:
+                self.model.read_modules()
+            self._structure = after
+        return [slot.name for slot in added if slot.get().requires_grad]
+
+    def _remove_from_modules(self) -> None:
+        self._on_modules.close()
         for gates in self.gates:
+            gates.remove()
+        self._forget_outcomes()
+
+    def _interceptors(self, every: list[SlotGates]) -> dict[nn.Module, "_CallInterceptor"]:
+        """Make one for the model, and for each module that has tracked parameters below it."""
+        modules = dict(named_modules(self.model.module))
+        below: dict[nn.Module, tuple[str, dict[SlotGates, None]]] = {modules[""]: ("", {})}
+        for gates in every:
             for name in gates.slot.names:
                 while name:
                     name = name.rpartition(".")[0]
@@ -102,6 +161,7 @@ class ModelAttachment:
         """Open a mode in this thread, with the parameters tagged. The caller closes it."""
         if self not in _attached:
             raise RoutingError("This router was removed. Make a new one with gw.route.")
+        self.follow_model()
         self._hook_fsdp_units()
         mode = TrackingMode(self, handlers, TagStore(), ForwardState())
         mode.tags.open()
@@ -118,7 +178,7 @@ class ModelAttachment:
         # because this must stay out of compiled graphs.
         for module in [module for module in self._not_yet_sharded if is_fsdp_unit(module)]:
             hook = torch.compiler.disable(self._not_yet_sharded.pop(module).after_unshard)
-            self._undo.callback(module.register_forward_pre_hook(hook).remove)
+            self._on_modules.callback(module.register_forward_pre_hook(hook).remove)
 
     def remove(self) -> None:
         """Leave the model as it was."""
@@ -151,7 +211,18 @@ class _CallInterceptor:
                 "says which examples teach its routed parameters. Run it inside "
                 "router.batch(...), router.unrouted() or torch.no_grad()."
             )
+        if self._attachment.silenced:
+            self._refuse_if_silenced()
         return proceed(args, kwargs)
+
+    def _refuse_if_silenced(self) -> None:
+        silenced = {region for pattern in self._attachment.silenced for region in pattern}
+        if any(silenced.intersection(gates.partition.regions) for gates in self._gates):
+            raise RoutingError(
+                f"A forward of {self._label} runs in another thread than the batch that silences "
+                "it, and a batch reaches only its own. Open the batch in this thread; or, to run "
+                "without silence, open router.unrouted() here."
+            )
 
     def _before_outermost_call(self, tags: TagStore) -> None:
         if in_func_transform() and torch.is_grad_enabled():

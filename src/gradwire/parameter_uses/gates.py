@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import RoutingError
+from gradwire.core.quantized import is_offloaded, is_quantized
 from gradwire.core.slots import Slot
 from gradwire.parameter_uses.partition import Partition
 from gradwire.torch_compat.autograd import direct_apply, run_early
@@ -179,6 +180,20 @@ class SlotGates:
             else:
                 for tensor, tag in self.current():
                     tags.set(tensor, tag)
+
+    def check_can_be_silenced(self) -> None:
+        """Raise if the layer does not compute with the values of the tensor in the slot."""
+        tensor = self.slot.get()
+        if is_quantized(tensor):
+            cause = "quantized. Dequantize that layer"
+        elif is_offloaded(tensor, self.slot.places):
+            cause = "offloaded, and each forward loads a new copy. Keep that layer on a device"
+        else:
+            return
+        raise RoutingError(
+            f"Parameter {self.slot.name!r} cannot be silenced: it is {cause}, or leave it out of "
+            "the silenced regions."
+        )
 
     def remove(self) -> None:
         """Stop guarding. Graphs that are pending still get their gradients through."""

@@ -64,6 +64,13 @@ class Partition:
             self.layout = layouts.setdefault((regions, slices), len(layouts))
             self.undivided = {r: Partition(name, shape, (r,)) for r in {*regions, NO_REGION}}
 
+    def equals(self, other: "Partition") -> bool:
+        """Whether another partition gives each entry the same region."""
+        if (self.shape, self.regions) != (other.shape, other.regions):
+            return False
+        cpu = torch.device("cpu")
+        return not self.factors or bool((self.labels(cpu) == other.labels(cpu)).all())
+
     def on_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         """Return one of `factors` or of `units` on a device, copying it there only once."""
         if tensor.device == device:

@@ -10,6 +10,7 @@ is derived from parameters has one for each region's copy of it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -111,6 +112,10 @@ class RowReduction(ABC):
     @abstractmethod
     def begin_backward(self) -> None:
         """Check what could not be checked in the forward, and set `is_ready`."""
+
+    @abstractmethod
+    def plain_sum(self) -> AbstractContextManager[None]:
+        """Return a context in which a backward sums over all rows, as plain autograd does."""
 
     @abstractmethod
     def reduce_kernel(self, use: KernelUse, x: Tensor, grad: Tensor) -> Grads:

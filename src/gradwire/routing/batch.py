@@ -1,17 +1,19 @@
 """The block in which a forward is routed."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from torch import Tensor
 
+from gradwire.core.arguments import brief
 from gradwire.core.entry_mask import EntryMask
-from gradwire.core.errors import RoutingError, suggest
+from gradwire.core.errors import GradwireWarning, RoutingError, suggest
 from gradwire.core.slots import Slot
 from gradwire.parameter_uses.attachment import ModelAttachment
 from gradwire.parameter_uses.batch_mode import UseHandlerFactory
 from gradwire.parameter_uses.eager_handler import EagerUseHandler
-from gradwire.parameter_uses.silence import EagerSilence
+from gradwire.parameter_uses.silence import EagerSilence, Pattern
 from gradwire.routing.batch_weights import BatchWeights
 from gradwire.routing.user_weights import PerToken, to_host
 from gradwire.routing.weighted_sum import WeightedSum, revised_weights
@@ -43,6 +45,7 @@ class Batch:
         self._assigned_after: dict[str, int] = {}  # how many calls had come before
         self._mode: TrackingMode | None = None
         self._was_entered = False
+        self._silenced: Pattern = ()
         given = self._read({} if weights is None else weights, {} if silence is None else silence)
         self._sum = WeightedSum(self._state, self._checked(*given), count)
         self._choose_tokens()
@@ -91,9 +94,9 @@ class Batch:
                     f"The regions are {names}."
                 )
             for name in given:
-                if name not in names:
+                if not isinstance(name, str) or name not in names:
                     raise RoutingError(
-                        f"The router has no region {name!r}.{suggest(str(name), names)} "
+                        f"The router has no region {brief(name)}.{suggest(str(name), names)} "
                         f"Its regions are {names}."
                     )
         values = iter(to_host(weights, silence))
@@ -160,12 +163,17 @@ class Batch:
         flags = self._sum.weights.silence
         silence = EagerSilence(flags, self._state)
         memo = attachment.memos[tuple(sorted(flags))]
+        silenced = silence.anywhere(tuple(flags))
         attachment.excused.clear()
         mode = self._mode = attachment.open_mode(
             UseHandlerFactory(self._state, self._sum, silence, memo)
         )
         self._was_entered = True
         try:
+            if silenced:
+                attachment.silenced.append(silenced)
+                self._silenced = silenced
+                mode.unseen(self._check_can_be_silenced)
             for tensor, tag in list(MARKED_AHEAD.items()) if MARKED_AHEAD else ():
                 if mode.tags.get(tensor) is None:
                     mode.tags.set(tensor, tag)
@@ -176,7 +184,16 @@ class Batch:
             raise
         return self
 
+    def _check_can_be_silenced(self) -> None:
+        silenced = set(self._silenced)
+        for gates in self._attachment.gates:
+            if not silenced.isdisjoint(gates.partition.regions):
+                gates.check_can_be_silenced()
+
     def _close(self) -> None:
+        if self._silenced:
+            self._attachment.silenced.remove(self._silenced)
+            self._silenced = ()
         mode, self._mode, self._sequences = self._mode, None, []
         self._sum.end_block()
         if mode is not None:
@@ -184,11 +201,24 @@ class Batch:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._close()
-        if kind is None:
-            self._state.checks.check_assumptions(in_backward=False)
-            if self._state.has_uses:
-                self._sum.weights.check_complete()
-                self._state.sizes.check()
+        if kind is not None:
+            return
+        if added := self._attachment.follow_model():
+            raise RoutingError(
+                f"Parameter {added[0]!r} was added to the model inside a batch, which has not "
+                "routed it. Zero the gradients, and change the model before router.batch(...)."
+            )
+        self._state.checks.check_assumptions(in_backward=False)
+        if self._state.has_uses:
+            self._sum.weights.check_complete()
+            self._state.sizes.check()
+        elif not self._state.has_forward:
+            warnings.warn(
+                "This batch saw no forward of the model, so its weights did nothing. Weights bind "
+                "to the forward, not to the backward: call the model inside the block.",
+                GradwireWarning,
+                stacklevel=2,
+            )
 
 
 def silenced_entries() -> Iterator[tuple[Slot, int, EntryMask]]:

@@ -45,8 +45,13 @@ class _Labels:
         return tuple(regions), labels - 1
 
 
-def partition_parameters(model: nn.Module, regions: Mapping[str, Region]) -> dict[Slot, Partition]:
-    """Return the partition of each parameter that a region touches. Regions count from 0."""
+def partition_parameters(
+    model: nn.Module, regions: Mapping[str, Region], layouts: dict[object, int]
+) -> dict[Slot, Partition]:
+    """Return the partition of each parameter that a region touches. Regions count from 0.
+
+    A router passes the same `layouts` each time; see `Partition`.
+    """
     names, inventory = list(regions), Inventory(model)
     rests = [n for n, name in enumerate(names) if regions[name] is REST]
     if len(rests) > 1:
@@ -60,7 +65,6 @@ def partition_parameters(model: nn.Module, regions: Mapping[str, Region]) -> dic
             labelled.setdefault(slot, _Labels()).add(number, entries)
     _refuse_overlaps([(s, labelled[s]) for s in inventory.slots if s in labelled], names)
     partitions: dict[Slot, Partition] = {}
-    layouts: dict[object, int] = {}
     rest = rests[0] if rests else NO_REGION
     for slot in inventory.slots:
         if slot not in labelled and not rests:

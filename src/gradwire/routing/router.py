@@ -3,10 +3,11 @@
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 
 from torch import Tensor, nn
 
+from gradwire.core.arguments import brief, check_callable, check_flag, check_int, check_number
 from gradwire.core.errors import RoutingError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
@@ -18,7 +19,8 @@ from gradwire.routing.partitioning import partition_parameters
 from gradwire.routing.summary import Summary, summarise
 from gradwire.routing.unrouted import unrouted
 from gradwire.routing.verify import verify
-from gradwire.selection import Region
+from gradwire.selection import Inventory, Region
+from gradwire.selection.regions import snapshot
 
 
 class Router(Handle):
@@ -45,10 +47,11 @@ class Router(Handle):
         ):
             raise RoutingError(
                 "gw.route takes a dict from names to regions, such as "
-                f"{{'forget': region, 'general': gw.REST}}; got {regions!r}."
+                f"{{'forget': region, 'general': gw.REST}}; got {brief(regions)}."
             )
-        if not isinstance(batch_dim, int):
-            raise RoutingError(f"batch_dim is the number of an axis; got {batch_dim!r}.")
+        batch_dim = check_int(batch_dim, "batch_dim", RoutingError)
+        allow_mixing = check_flag(allow_mixing, "allow_mixing", RoutingError)
+        hold_idle = check_flag(hold_idle, "hold_idle", RoutingError)
         if isinstance(model, nn.DataParallel):
             raise RoutingError(
                 "nn.DataParallel splits a batch across threads that a router cannot follow. "
@@ -58,12 +61,19 @@ class Router(Handle):
         self._names = list(regions)
         self._examples = [0] * len(regions)
         self._lock = threading.Lock()
-        partitions = partition_parameters(model, regions)
-        self._attachment = attachment = ModelAttachment(model, partitions, batch_dim, allow_mixing)
-        self._undo.callback(attachment.remove)
-        if hold_idle:
-            idle = functools.partial(idle_entries, attachment.gates)
-            self._undo.callback(keep_still(idle, attachment))
+        # The regions are resolved again when the model changes.
+        self._copied = {name: snapshot(region) for name, region in regions.items()}
+        self._can_be_silenced: set[str] = set()
+        partition = functools.partial(partition_parameters, model, self._copied, {})
+        with ExitStack() as stack:
+            attachment = self._attachment = ModelAttachment(
+                model, partition, batch_dim, allow_mixing
+            )
+            stack.callback(attachment.remove)
+            if hold_idle:
+                idle = functools.partial(idle_entries, attachment.gates)
+                stack.callback(keep_still(idle, attachment))
+            self._undo = stack.pop_all()
 
     def batch(self, weights: Weights | None = None, *, silence: Weights | None = None) -> Batch:
         """Return the context manager in which to run one batch's forward.
@@ -77,7 +87,12 @@ class Router(Handle):
             silence: For some regions, bool weights. Those examples or tokens compute as if the
                 region's entries were zero, and teach it nothing.
         """
-        return Batch(self._attachment, self._names, weights, silence, self._count)
+        batch = Batch(self._attachment, self._names, weights, silence, self._count)
+        for name in silence or ():
+            if name not in self._can_be_silenced:
+                Inventory(self.model).check_can_be_zeroed(self._copied[name])
+                self._can_be_silenced.add(name)
+        return batch
 
     def _count(self, more: list[int]) -> None:
         with self._lock:
@@ -92,6 +107,7 @@ class Router(Handle):
 
     def summary(self) -> Summary:
         """Return each region's parameters, entries, examples taught and present gradient norm."""
+        self._attachment.follow_model()
         return summarise(self._names, self._attachment.gates, self._examples)
 
     def verify(
@@ -116,6 +132,10 @@ class Router(Handle):
         Raises:
             RoutingError: Naming the parameters that differ.
         """
+        check_callable(fn, "verify's fn", RoutingError)
+        for name, bound in (("rtol", rtol), ("atol", atol)):
+            if bound is not None:
+                check_number(bound, f"verify's {name}", RoutingError, minimum=0, finite=False)
         verify(self.model, self._attachment, self._names, weights, fn, rtol, atol)
 
 

@@ -1,6 +1,7 @@
 """Routing's strategy: each region's gradient is a weighted sum over the rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from gradwire.routing.batch_weights import BatchWeights
 from gradwire.routing.layer_gradients import LayerGradients
 from gradwire.routing.row_selection import EntryWeights
 from gradwire.routing.row_weights import RowWeights
+from gradwire.tracking.example_values import ExampleValues
 from gradwire.tracking.owner_map import Shape
 from gradwire.tracking.state import BatchState
 from gradwire.tracking.tags import ExampleTag
@@ -101,6 +103,23 @@ class WeightedSum(RowReduction):
         teachers = [weights.count_teachers(region, size) for region in range(len(weights.names))]
         counted, self._counted = self._counted, teachers
         self._count([now - before for now, before in zip(teachers, counted, strict=True)])
+
+    @contextmanager
+    def plain_sum(self) -> Iterator[None]:
+        weights = self.weights
+        if any(flags.values.any() for flags in weights.silence.values()):
+            raise RoutingError(
+                "In a batch with silence, torch.autograd.grad cannot give the gradient of a tensor "
+                "computed from routed parameters alone. Call retain_grad() on it in the forward."
+            )
+        ones = ExampleValues(torch.ones((), dtype=torch.bool, device="cpu"), 0, "")
+        every = dict.fromkeys(range(len(weights.names)), ones)
+        self.set_weights(BatchWeights(weights.names, every, {}, self.batch.checks))
+        self.is_ready = True  # such a backward teaches nothing, so there is nothing to check
+        try:
+            yield
+        finally:
+            self.set_weights(weights)
 
     def reduce_kernel(self, use: KernelUse, x: Tensor, grad: Tensor) -> Grads:
         shape = grad.shape

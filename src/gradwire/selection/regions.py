@@ -95,7 +95,7 @@ class Inventory(ModuleIndex):
         glob that starts with a wildcard: those are tried on every module.
         """
         found: dict[Slot, EntryMask] = {}
-        for item in _parts(_snapshot(region)):
+        for item in _parts(snapshot(region)):
             if isinstance(item, RegionSpec):
                 pieces = item.pieces(self)
             else:
@@ -111,7 +111,7 @@ class Inventory(ModuleIndex):
 
         Such a layer cannot learn, so only those who write zeros need to ask.
         """
-        if names := self._hiding_weights(_snapshot(region)):
+        if names := self._hiding_weights(snapshot(region)):
             raise hidden_weights_error(min(names), self.modules[min(names)])
 
     def _hiding_weights(self, region: object) -> set[str]:
@@ -178,19 +178,19 @@ def hidden_weights_error(name: str, module: nn.Module) -> SelectionError:
 
 def _checked(region: object, what: str, expected: str, *kinds: type) -> Any:
     """Refuse now what can be a region of no model, and return a snapshot of anything else."""
-    for item in _parts(region := _snapshot(region)):
+    for item in _parts(region := snapshot(region)):
         if not (isinstance(item, (str, Tensor, *kinds)) or callable(item)):
             raise bad_argument(item, what, expected, SelectionError)
     return region
 
 
-def _snapshot(region: object) -> Any:
+def snapshot(region: object) -> Any:
     """Copy lists, which may change, and iterators such as `layer.parameters()`, which run out."""
     if isinstance(region, Mapping) and not isinstance(region, nn.Module):
         return _Masks(region)
     if not isinstance(region, list | tuple | set | frozenset | Iterator):
         return region
-    copied = [_snapshot(item) for item in region]
+    copied = [snapshot(item) for item in region]
     if isinstance(region, Iterator) and not copied:
         raise SelectionError(
             "That iterator yields nothing: it may have been used up. Make it a list, which can be "
@@ -199,11 +199,11 @@ def _snapshot(region: object) -> Any:
     return copied
 
 
-def _parts(snapshot: object) -> list[object]:
+def _parts(copied: object) -> list[object]:
     """Flatten a snapshot's nested lists. Unlike a `where`, a region may be empty."""
-    if not isinstance(snapshot, list):
-        return [snapshot]
-    return [leaf for item in snapshot for leaf in _parts(item)]
+    if not isinstance(copied, list):
+        return [copied]
+    return [leaf for item in copied for leaf in _parts(item)]
 
 
 class _Masks(RegionSpec):

@@ -2,15 +2,18 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
+
+from gradwire.torch_compat.patching import Undo, wrap
 
 _C: Any = torch._C
 
@@ -89,6 +92,40 @@ class OutermostBackwardEnd:
             handle.remove()
         if handles:
             after_backward(self._backward_ended)
+
+
+class EngineCall(NamedTuple):
+    """A call of `torch.autograd.grad`, or of `backward` if it `accumulates`, about to be run."""
+
+    engine: Callable[..., Any]
+    outputs: Sequence[Any]
+    grads: Sequence[Tensor | None]
+    retains_graph: bool
+    creates_graph: bool
+    inputs: Sequence[Any]
+    allows_unused: bool
+    accumulates: bool
+
+    def run(self) -> Sequence[Tensor | None]:
+        """Run the backward, and return the gradients of `inputs` unless it accumulates."""
+        flags = self.retains_graph, self.creates_graph
+        return self.engine(  # type: ignore[no-any-return]
+            self.outputs,
+            self.grads,
+            *flags,
+            tuple(self.inputs),
+            self.allows_unused,
+            accumulate_grad=self.accumulates,
+        )
+
+
+def around_engine_calls(around: Callable[[EngineCall], Any]) -> Undo:
+    """Run each backward as `around(call)`. See `torch/autograd/__init__.py`."""
+
+    def run(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return around(EngineCall(engine, *args, *kwargs.values()))
+
+    return wrap(torch.autograd, "_engine_run_backward", run)
 
 
 def direct_apply(function: type[Function]) -> Callable[..., Any]:

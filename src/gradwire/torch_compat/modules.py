@@ -12,6 +12,8 @@ from gradwire.torch_compat.dynamo import with_side_effects
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 """The attributes in which a module keeps its own tensors."""
+CHILDREN = "_modules"
+"""The attribute in which a module keeps its children."""
 CONVERT = "_apply"
 """The method through which `to`, `half`, `to_empty` and the like reach each module."""
 LOAD = "_load_from_state_dict"

@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from gradwire.core.containers import is_opaque, items_of
 from gradwire.core.errors import RoutingError
 from gradwire.tracking.state import BatchState
-from gradwire.tracking.tags import REDUCED, UNKNOWN, Fault
+from gradwire.tracking.tags import UNKNOWN, Fault
 from gradwire.tracking.tracker import ExampleTracker
 
 _EXCUSED = "gradwire.excused"
@@ -27,9 +27,7 @@ def check_output(tracker: ExampleTracker, output: Tensor) -> None:
     if tag is None or tag.fault is None or not tag.reaches_parameter or batch.model.allow_mixing:
         return
     # A reduction that cannot pass for one row an example is a loss, which is not inspected.
-    is_loss = tag.fault.kind == REDUCED and (
-        output.numel() == 1 or batch.sizes.examples() not in output.shape
-    )
+    is_loss = output.numel() == 1 or batch.sizes.examples() not in output.shape
     if tag.fault.reaches_parameter or (tag.examples is None and not is_loss):
         raise RoutingError(_refusal(batch, tag.fault))
 

@@ -21,11 +21,9 @@ class TrackedModel:
     `a_parameter` is the name of one tracked parameter, for messages about all of them.
     """
 
-    def __init__(
-        self, module: nn.Module, batch_dim: int, allow_mixing: bool, a_parameter: str | None
-    ) -> None:
+    def __init__(self, module: nn.Module, batch_dim: int, allow_mixing: bool) -> None:
         self.module, self.batch_dim, self.allow_mixing = module, batch_dim, allow_mixing
-        self.a_parameter = a_parameter
+        self.a_parameter: str | None = None
         self.read_modules()
 
     def read_modules(self) -> None:

@@ -207,7 +207,7 @@ class EagerTracker(ExampleTracker):
         return tag
 
     def _may_reach_parameter(self, tensor: Tensor, tag: ExampleTag) -> bool:
-        if tag.fault is not None or tag.guesses:
+        if tag.fault is not None:
             self.has_side_effects = True  # the answer decides something, and is in no signature
         return (node := tensor.grad_fn) is not None and self.graph.reaches_parameter(node)
 

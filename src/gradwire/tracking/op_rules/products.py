@@ -152,7 +152,7 @@ def _drops_attention(call: Call) -> bool:
 
 OPS = {
     "linear": OpSpec(_linear, by_shape=True, kernel=linear.parse_linear),
-    **each("matmul mm _sparse_mm", OpSpec(_matmul, by_shape=True, kernel=linear.parse_matmul)),
+    **each("matmul mm", OpSpec(_matmul, by_shape=True, kernel=linear.parse_matmul)),
     **each("rmatmul linalg_matmul bmm mv dot vdot", OpSpec(_matmul, by_shape=True)),
     "addmm": OpSpec(_add_product, by_shape=True, kernel=linear.parse_addmm),
     **each("addbmm addmv addr baddbmm", OpSpec(_add_product, by_shape=True)),
