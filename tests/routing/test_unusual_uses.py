@@ -53,7 +53,7 @@ def test_jagged_inputs(body, kind):
     check(Custom(body), losses, 4, kind)
 
 
-@pytest.mark.parametrize("region", ["", gw.entries("weight", torch.arange(3) < 2)])
+@pytest.mark.parametrize("region", ["", gw.entries("weight", torch.arange(18).view(6, 3) % 4 == 0)])
 def test_a_sparse_bag_gets_a_sparse_gradient_without_the_excluded_rows(region):
     model, ids = nn.EmbeddingBag(6, 3, sparse=True), torch.tensor([[0, 1], [2, 3], [1, 4]])
     weights = torch.tensor([1.0, 0, 2])
@@ -139,7 +139,11 @@ def test_an_optimizer_may_step_inside_the_backward(name, fused):
         regions = {"b": "b", "norm": "norm"}
         router = gw.route(model, regions) if routed else None
         for _ in range(2):
-            with router.batch(dict.fromkeys(regions, [1] * 4)) if routed else contextlib.nullcontext():
+            with (
+                router.batch(dict.fromkeys(regions, [1] * 4))
+                if routed
+                else contextlib.nullcontext()
+            ):
                 loss = score(model(x)).sum()
             loss.backward()
         return model.state_dict()

@@ -147,8 +147,10 @@ def _output_tag(
     if max(tag.examples.dims, default=-1) >= row_dims:
         fault = Fault(MIXED, op.name, reaches)
         return None if tag.is_tentative() else ExampleTag(None, (), reaches, (), fault)
-    # A batch norm's statistics reach only its input's gradient, and not its own weights'.
-    if mixes and tag.fault is None and (reaches or op.kind is not Kind.RUNNING_NORM):
+    if op.kind is Kind.RUNNING_NORM and not reaches:
+        # A batch norm's statistics mix its input's gradient, but not that of its own weights.
+        return tag._replace(fault=x_tag.fault)
+    if mixes and tag.fault is None:
         return tag._replace(fault=Fault(MIXED, tracker.locate(op.name), reaches))
     return tag
 

@@ -9,15 +9,18 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradwire.core.errors import RoutingError
 from gradwire.parameter_uses.derived.copies import GradientTrap
+from gradwire.parameter_uses.derived.tags import DerivedTag
 from gradwire.parameter_uses.nodes import UseNode
 from gradwire.torch_compat.autograd import EngineCall, around_engine_calls, is_node_of
 from gradwire.torch_compat.patching import Undo
 from gradwire.torch_compat.registry import Registry
+from gradwire.torch_compat.tensors import base_of
 
+_COPY = "gradwire.copy"
 _attachments: Registry[object] = Registry(lambda: around_engine_calls(_run))
 
 
@@ -26,19 +29,19 @@ def allow_derived_inputs(owner: object) -> Undo:
     return _attachments.add(_run, owner)
 
 
+def note_view(view: Tensor, tag: DerivedTag) -> None:
+    """Leave one of a view's copies in its node, since its tag goes when the batch ends."""
+    if view.grad_fn is not None and tag.variants[()].targets:
+        metadata: Any = view.grad_fn.metadata
+        metadata[_COPY] = tag.variants[()].targets[0]
+
+
 def _run(call: EngineCall) -> Sequence[Tensor | None]:
     traps = {n: trap for n, value in enumerate(call.inputs) if (trap := _trap_of(value))}
     if not traps:
         return call.run()
-    name = next(iter(traps.values())).record.source.name
-    if call.accumulates or any(trap is not call.inputs[n].grad_fn for n, trap in traps.items()):
-        raise RoutingError(
-            f"This backward asks for the gradient of a tensor computed from parameter {name!r} "
-            "alone, in a way that routing cannot answer. Call retain_grad() on that tensor in the "
-            "forward, and run a plain backward."
-        )
+    copies = [_copy_of(call.inputs[n], trap, call.accumulates) for n, trap in traps.items()]
     others = [value for n, value in enumerate(call.inputs) if n not in traps]
-    copies = [GradientEdge(*trap.next_functions[-1]) for trap in traps.values()]
     with ExitStack() as stack:
         for reduction in {trap.reduction for trap in traps.values()}:
             stack.enter_context(reduction.plain_sum())
@@ -49,10 +52,22 @@ def _run(call: EngineCall) -> Sequence[Tensor | None]:
 
 
 def _trap_of(value: object) -> Any:
-    """Return the `GradientTrap` node of a derived tensor, or of the one that it is a view of."""
-    node: Any = value.grad_fn if isinstance(value, Tensor) else None
-    while node is not None and not is_node_of(node, UseNode):
-        # Only a view or a copy can follow a trap: any other op would have read the copies.
-        is_alias = len(node.next_functions) == 1 or "Copy" in node.name()
-        node = node.next_functions[-1][0] if is_alias and node.next_functions else None
-    return node if node is not None and isinstance(node.record, GradientTrap) else None
+    """Return the `GradientTrap` node behind a derived tensor, or `None` for any other value."""
+    if not isinstance(value, Tensor) or value.is_leaf:
+        return None
+    node: Any = base_of(value).grad_fn
+    while node is not None and node.name().endswith(("CopyBackwards", "CopySlices")):
+        node = node.next_functions[-1][0]  # it was written to in place
+    return node if is_node_of(node, UseNode) and isinstance(node.record, GradientTrap) else None
+
+
+def _copy_of(tensor: Any, trap: Any, accumulates: bool) -> GradientEdge:
+    if not accumulates and tensor.grad_fn is trap:
+        return GradientEdge(*trap.next_functions[-1])
+    if not accumulates and _COPY in tensor.grad_fn.metadata:
+        return get_gradient_edge(tensor.grad_fn.metadata[_COPY])
+    raise RoutingError(
+        "This backward asks for the gradient of a tensor computed from parameter "
+        f"{trap.record.source.name!r} alone, in a way that routing cannot answer. Call "
+        "retain_grad() on that tensor in the forward, and run a plain backward."
+    )

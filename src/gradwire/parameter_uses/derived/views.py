@@ -15,6 +15,7 @@ from gradwire.core.containers import map_op_tensors, op_tensors
 from gradwire.core.errors import RoutingError
 from gradwire.kernels import Call
 from gradwire.parameter_uses.derived.copies import CopiedResults, run_on_copies
+from gradwire.parameter_uses.derived.requests import note_view
 from gradwire.parameter_uses.derived.tags import (
     DerivedMemory,
     DerivedTag,
@@ -122,6 +123,7 @@ class EagerDerivedTensors(DerivedTensors):
                     return op_tensors((call.func(*args, **kwargs),), {})[n]
 
                 self._tags.set(view, tag._replace(view=_then(parent, take, detaches)))
+                note_view(view, tag)
         return out
 
     def _view_of(self, tensor: Tensor, tag: DerivedTag) -> MemoryView:
