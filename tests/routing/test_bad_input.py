@@ -125,7 +125,11 @@ def test_a_penalty_inside_the_batch(setup):
 
 def test_batches_do_not_nest(setup):
     router = setup[2]
-    with router.batch(ONES) as batch, pytest.raises(gw.RoutingError, match="nested"):
+    with (
+        pytest.warns(gw.GradwireWarning, match="no forward"),
+        router.batch(ONES) as batch,
+        pytest.raises(gw.RoutingError, match="nested"),
+    ):
         router.batch(ONES).__enter__()
     with pytest.raises(gw.RoutingError, match="twice"):
         batch.__enter__()

@@ -64,7 +64,7 @@ def test_pending_forwards_recompute_under_their_own_batches(reentrant):
         for x, weights in cases:
             with router.batch(weights):
                 totals.append(score(model(x)).sum())
-        with router.batch({"a": 0, "b": 0}):
+        with pytest.warns(gw.GradwireWarning, match="no forward"), router.batch({"a": 0, "b": 0}):
             totals[1].backward()
     (totals[0] + totals[2]).backward()
     assert_same(gradients(model), {key: sum(part[key] for part in parts) for key in parts[0]})

@@ -80,7 +80,7 @@ def test_mixing_is_refused_however_it_leaves_the_model(name):
         for _ in range(2):  # the second step finds its ops memoised
             with router.batch({"all": WEIGHTS}):
                 out = model(x)
-            with pytest.raises(gw.RoutingError, match="mean in the model .* mixes examples"):
+            with pytest.raises(gw.RoutingError, match=r"mean in the model .* mixes examples"):
                 read(model, out).sum().backward()
 
 

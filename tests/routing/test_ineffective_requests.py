@@ -128,7 +128,10 @@ def test_silence_on_a_further_input_needs_no_gradient(how):
     model, x, t = Timed().double(), torch.randn(4, 3).double(), torch.randn(4, 1).double()
     expected = model.x(x) + model.t(t) * ~torch.tensor(SOME["r"])[:, None]
     model.requires_grad_(how != "frozen")
-    with gw.route(model, {"r": "t"}) as router, torch.set_grad_enabled(how != "no_grad"):
-        with router.batch({"r": 1}, silence=SOME):
-            torch.testing.assert_close(model(x, t), expected)
+    with (
+        gw.route(model, {"r": "t"}) as router,
+        torch.set_grad_enabled(how != "no_grad"),
+        router.batch({"r": 1}, silence=SOME),
+    ):
+        torch.testing.assert_close(model(x, t), expected)
     check_silence(model.requires_grad_(), lambda m: score(m(x, t)), 4)

@@ -83,13 +83,13 @@ def _saved(model):
 def test_invisible_copies_are_plain(duplicate, inside):
     model, x = mlp(), torch.randn(N, N)
     router = gw.route(model, {"all": gw.REST})
-    with router.batch({"all": 0}):
+    with pytest.warns(gw.GradwireWarning, match="no forward"), router.batch({"all": 0}):
         twin = duplicate(model) if inside else None
     twin = twin or duplicate(model)
     twin(x).sum().backward()
     assert twin[3].bias.grad.tolist() == [N] * N
-    with router.batch({"all": 0}):  # as a teacher's or an average's
-        twin(x).sum().backward()
+    with pytest.warns(gw.GradwireWarning, match="no forward"), router.batch({"all": 0}):
+        twin(x).sum().backward()  # as a teacher's or an average's
     assert twin[3].bias.grad.tolist() == [2 * N] * N
 
 
