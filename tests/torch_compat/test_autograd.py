@@ -7,6 +7,7 @@ from gradwire.torch_compat.autograd import (
     FSDP_IDENTITY,
     OutermostBackwardEnd,
     after_backward,
+    around_engine_calls,
     backward_id,
     direct_apply,
     force_enable_grad,
@@ -167,3 +168,19 @@ def test_a_node_knows_its_function():
     x = torch.ones(1, requires_grad=True)
     assert is_node_of(Other.apply(x).grad_fn, Copy) and not is_node_of(Copy.apply(x).grad_fn, Other)
     assert not is_node_of(x.sin().grad_fn, Copy)
+
+
+def test_each_backward_passes_through_the_engine_call():
+    x, calls = torch.ones((), requires_grad=True), []
+    y = 3 * x
+    undo = around_engine_calls(lambda call: calls.append(call) or call.run())
+    try:
+        (grad,) = torch.autograd.grad(y, x, retain_graph=True)
+        y.backward()
+    finally:
+        undo()
+    assert grad == x.grad == 3
+    assert [(c.retains_graph, len(c.inputs), c.allows_unused, c.accumulates) for c in calls] == [
+        (True, 1, False, False),
+        (False, 0, True, True),
+    ]

@@ -122,8 +122,10 @@ class EngineCall(NamedTuple):
 def around_engine_calls(around: Callable[[EngineCall], Any]) -> Undo:
     """Run each backward as `around(call)`. See `torch/autograd/__init__.py`."""
 
-    def run(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return around(EngineCall(engine, *args, *kwargs.values()))
+    def run(engine: Callable[..., Any], *args: Any, accumulate_grad: bool, **kwargs: Any) -> Any:
+        if "allow_unreachable" in kwargs:  # `backward` names it, and `grad` does not
+            args = (*args, kwargs.pop("allow_unreachable"))
+        return around(EngineCall(engine, *args, accumulates=accumulate_grad, **kwargs))  # type: ignore[misc]
 
     return wrap(torch.autograd, "_engine_run_backward", run)
 
