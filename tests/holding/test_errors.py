@@ -83,6 +83,12 @@ def test_bad_input_changes_nothing():
     s.assert_same(model, start)
     with pytest.raises(gw.GradwireError, match="was removed"):
         hold.update("0")
+    with pytest.raises(gw.GradwireError, match="kind must be"):
+        gw.Hold(model, "0", "frozen")
+    for bad in (None, 1.5, torch.ones(300), {"0.weight": 1}, iter([])):
+        for arguments in ((bad, ""), (model, bad)):
+            with pytest.raises(gw.GradwireError, match=r"^(?!.*tensor\().{,300}$"):
+                gw.ablate(*arguments)
     with pytest.raises(gw.GradwireError, match=r"'0.weight' is on the meta device"):
         gw.ablate(model.to("meta"), "0")
 

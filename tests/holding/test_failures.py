@@ -50,6 +50,21 @@ def test_attaching_is_all_or_nothing(hold, stacked):
             s.assert_same(model, s.values(s.mlp()))
 
 
+@pytest.mark.parametrize("hold", [gw.freeze, gw.ablate])
+def test_an_interrupt_while_attaching_loses_nothing(hold):
+    region = s.region()
+
+    def prepare():
+        model = s.mlp()
+        return lambda: hold(model, region), model
+
+    attached = 0
+    for model in each_failure(prepare, interrupting, every=7):
+        attached += bool(gw.holding.registry.held(model))
+        s.assert_same(model, s.values(s.mlp()))
+    assert not attached
+
+
 @s.HOLDS
 @FAILURES
 @pytest.mark.parametrize("method", ["update", "remove", "load_state_dict"])
@@ -80,6 +95,79 @@ def test_a_second_call_finishes(method, inject, every, hold):
     expected = outcome(*prepare()[1])
     for context in each_failure(prepare, inject, every):
         assert all(map(torch.equal, outcome(*context), expected))
+
+
+def load(model, handle, assign=False):
+    state = s.mlp(1).state_dict()
+
+    def call():
+        try:
+            model.load_state_dict(state, assign=assign)
+        except RuntimeError as error:  # PyTorch's summary of the failed copies
+            raise torch.OutOfMemoryError from error
+
+    return call
+
+
+def load_by_assigning(model, handle):
+    return load(model, handle, assign=True)
+
+
+def convert(model, handle):
+    return model.double
+
+
+def assign(model, handle):
+    weight = nn.Parameter(torch.ones(5, 4))
+    return lambda: setattr(model[0], "weight", weight)
+
+
+def follow(model, handle):
+    handle.update(gw.out_features(nn.Linear, [1]))
+    model.append(nn.Linear(3, 3))
+    return lambda: model(s.batch())
+
+
+def read_dense_gradients(model, handle):
+    def call():
+        model.zero_grad()
+        with handle.dense_gradients():
+            s.loss_of(model).backward()
+
+    return call
+
+
+@pytest.mark.parametrize("hold", [gw.prune, gw.ablate])
+@pytest.mark.parametrize(
+    "make_call", [load, load_by_assigning, convert, assign, follow, read_dense_gradients]
+)
+def test_what_fails_under_a_hold_can_be_done_again(make_call, hold):
+    def prepare():
+        handle = hold(model := s.mlp(), s.region())
+        call = make_call(model, handle)
+        return call, (call, model, handle)
+
+    def outcome(call, model, handle):
+        call()
+        held = s.values(model)
+        s.train(model, s.adamw(model), 1)
+        handle.remove()
+        return [*held.values(), *model.parameters()]
+
+    expected = outcome(*prepare()[1])
+    for context in each_failure(prepare):
+        assert all(map(torch.equal, outcome(*context), expected))
+
+
+def test_a_parameter_that_could_not_be_replaced_stays_held():
+    def prepare():
+        handle = gw.ablate(model := s.mlp(), s.region())
+        return assign(model, handle), (model, handle)
+
+    for model, handle in each_failure(prepare):
+        s.assert_trains_held(model, s.zeros(model))
+        handle.remove()
+        s.assert_held(model, s.values(s.mlp()))
 
 
 @FAILURES

@@ -1,6 +1,8 @@
 """The model changes under a hold, which follows or raises."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -19,6 +21,10 @@ def append(model):
 
 def insert(model):
     model.insert(3, copy.deepcopy(SPARE))
+
+
+def without_any_hook(model):
+    model._modules["3"] = copy.deepcopy(SPARE)
 
 
 def swap(model):
@@ -42,7 +48,7 @@ def shift(model):
     parametrize.register_parametrization(model[2], "weight", Shift())
 
 
-@pytest.mark.parametrize("change", [append, insert, swap, weight_norm, shift])
+@pytest.mark.parametrize("change", [append, insert, without_any_hook, swap, weight_norm, shift])
 @pytest.mark.parametrize("each_parameter", [False, True], ids=["one optimizer", "many"])
 def test_a_complement_takes_in_new_parameters(change, each_parameter):
     model = s.mlp()
@@ -58,12 +64,62 @@ def test_a_complement_takes_in_new_parameters(change, each_parameter):
             assert torch.equal(value, before[name]) != name.startswith("0."), name
 
 
+@s.HOLDS
+@pytest.mark.parametrize("change", [append, insert, swap])
+@pytest.mark.parametrize("first", ["backward", "inference", "routed"])
+def test_a_hold_follows_before_the_next_forward(hold, change, first):
+    model = s.mlp()
+    with hold(model, gw.complement(["0", gw.out_features(nn.Linear, [0])])):
+        change(model)
+        if first == "inference":
+            with torch.inference_mode():
+                model(s.batch())
+        if first == "routed":
+            with gw.route(model, {"all": gw.REST}) as router, router.batch({"all": torch.ones(8)}):
+                s.loss_of(model).backward()
+        else:
+            s.loss_of(model).backward()
+        assert model[-1].weight.grad.any(1).tolist() == [True, False, False]
+        assert model[-1].weight[1:].any() == (hold is gw.freeze)
+
+
+def test_a_change_is_noticed_however_late_and_in_a_list():
+    model = nn.ModuleDict({"blocks": nn.ModuleList([s.mlp()])})
+    with gw.ablate(model, gw.complement("**.0.0")):
+        s.train(model.blocks[0], s.adamw(model), 40)
+        model.blocks.insert(1, added := copy.deepcopy(SPARE))
+        assert not added(torch.ones(3)).any()
+    s.assert_same(added, s.values(SPARE))
+
+
+@pytest.mark.slow
+def test_a_freeze_follows_without_a_graph_break():
+    model = s.mlp()
+    with gw.freeze(model, gw.complement("0")):
+        append(model)
+        before = s.values(model[3])
+        s.train(torch.compile(model, backend="eager", fullgraph=True), s.adamw(model))
+        s.assert_same(model[3], before)
+
+
+def test_a_parameter_that_named_the_region_may_be_replaced_and_freed():
+    model = s.mlp()
+    with gw.freeze(model, model[0].parameters()):
+        old = weakref.ref(model[0].weight)
+        model.load_state_dict(s.mlp(1).state_dict(), assign=True)
+        append(model)
+        s.train(model, s.adamw(model))
+        s.assert_same(model[0], s.values(s.mlp(1)[0]))
+        gc.collect()
+        assert old() is None
+
+
 def test_a_module_that_an_optimizer_already_had_is_noticed():
     model, extra = s.mlp(), copy.deepcopy(SPARE)
     optimizer = torch.optim.AdamW([*model.parameters(), *extra.parameters()])
     with gw.freeze(model, gw.complement("0")):
         s.train(model, optimizer)
-        model.insert(3, extra)
+        model._modules["3"] = extra
         s.train(model, optimizer)
     s.assert_same(extra, s.values(SPARE))
 
@@ -77,7 +133,7 @@ def test_an_ablation_follows_a_swapped_head_in_the_next_forward(compiled):
         run(s.batch())
         model[2] = head
         assert run(s.batch()).any(0).tolist() == [True, False, True]
-        assert not any("forward" in vars(module) for module in model.modules())
+    assert not any("forward" in vars(module) for module in model.modules())
     s.assert_same(head, expected)
     s.assert_same(old, s.values(s.mlp()[2]))
 

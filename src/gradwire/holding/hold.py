@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
+from gradwire.core.arguments import bad_argument
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError, SelectionError
 from gradwire.core.handles import Handle
@@ -19,6 +20,7 @@ from gradwire.holding.held_parameter import Claim, HeldParameter, Kind, combine
 from gradwire.holding.model_changes import ModelFollower
 from gradwire.holding.saved_values import SavedValues
 from gradwire.selection import Inventory, Region
+from gradwire.selection.regions import copy_parts
 from gradwire.torch_compat.fsdp import is_fsdp_managed
 
 
@@ -31,17 +33,18 @@ class Hold(Handle):
 
     def __init__(self, model: nn.Module, region: Region, kind: Kind) -> None:
         super().__init__()
-        self._model, self._claim, self._region = unwrap(model), Claim(kind), _copy_of(region)
+        if not (isinstance(kind, str) and kind in get_args(Kind)):
+            raise bad_argument(kind, "gw.Hold's kind", '"freeze", "prune" or "ablate"')
+        self._model, self._claim = unwrap(model), Claim(kind)
+        self._region: Region = []
         self._searched_for_optimizers = False
-        self._follower = ModelFollower(self._model, self._follow, before_forward=kind != "freeze")
+        self._follower = ModelFollower(self._model, self._follow, can_wait=kind == "freeze")
         try:
             self._undo.callback(self._follower.close)
             self._undo.callback(set_attribute(self._model, f"_gradwire_hold_{id(self)}", self))
             self._undo.callback(registry.use_global_hooks(self))
             with self._changing("update"):
-                inventory = Inventory(self._model)
-                self._hold(self._resolve(inventory, self._region), first=True)
-                self._follower.accept(inventory.slots)
+                self._hold_region(region, first=True)
         except BaseException:
             self._release(in_optimizers=False)
             raise
@@ -53,10 +56,8 @@ class Hold(Handle):
         (`momentum_buffer`, `exp_avg`) is cleared. An ablated one gets its value back.
         """
         with self._changing("update"):
-            moved, inventory, region = self._moved(), Inventory(self._model), _copy_of(region)
-            self._hold(self._resolve(inventory, region))
-            self._region = region
-            self._follower.accept(inventory.slots)
+            moved = self._moved()
+            self._hold_region(region)
         warn_of_moved(moved)
 
     def remove(self) -> None:
@@ -102,18 +103,22 @@ class Hold(Handle):
                 )
             self._follower.catch_up(slots(self._model))
             places = {place: slot.name for slot in slots(self._model) for place in slot.places}
+        try:
             self._claim.read_dense = read
             for parameter in self._parameters():
                 parameter.has_new_gradient = False
                 parameter.masks = combine(parameter.claims)
-        try:
             yield dense
         finally:
-            for parameter in (parameters := self._parameters()):
-                parameter.report_dense_gradient()
-            self._claim.read_dense = None
-            for parameter in parameters:
-                parameter.masks = combine(parameter.claims)
+            try:
+                for parameter in self._parameters():
+                    parameter.report_dense_gradient()
+            finally:  # the copies may not fit in memory
+                self._claim.read_dense = None
+                for parameter in self._parameters():
+                    parameter.has_new_gradient = False  # so a step masks what is left unmasked
+                    parameter.masks = combine(parameter.claims)
+            for parameter in self._parameters():
                 parameter.mask_gradient()
 
     @contextmanager
@@ -122,6 +127,13 @@ class Hold(Handle):
             raise GradwireError(f"Cannot call {method}() on a hold that was removed. Hold again.")
         with registry.changing(self._model, self._claim):
             yield
+
+    def _hold_region(self, region: Region, first: bool = False) -> None:
+        inventory, parts = Inventory(self._model), copy_parts(region)
+        self._hold(self._resolve(inventory, parts), first=first)
+        # A tensor names no new parameter. Keeping it would keep its memory after `fully_shard`.
+        self._region = [part for part in parts if not isinstance(part, Tensor)]
+        self._follower.accept(inventory.slots)
 
     def _resolve(self, inventory: Inventory, region: Region) -> dict[Slot, EntryMask]:
         masks = inventory.resolve(region)
@@ -238,13 +250,6 @@ class Hold(Handle):
         masks = [mask for p in self._parameters() if (mask := p.claims.get(self._claim))]
         held = f"{sum(mask.count() for mask in masks):,} entries of {len(masks)} parameters"
         return f"<Hold: {self._claim.kind}, {held if self.active else 'removed'}>"
-
-
-def _copy_of(region: Any) -> Any:
-    """Copy a region's lists, which may change, and its iterators, which run out."""
-    if isinstance(region, list | tuple | set | frozenset | Iterator):
-        return [_copy_of(item) for item in region]
-    return region
 
 
 def _removed(kind: Kind) -> Hold:

@@ -1,7 +1,7 @@
 """Notice that a held model has gained parameters, so that its holds can follow.
 
 PyTorch's registration hooks report most changes, but before they happen. So they only arrange for
-a check, in the next forward or step. Some changes call no hook, such as `Sequential.insert`. But a
+a check, in the next forward or step. A write to `_modules` or `_parameters` calls no hook. But a
 new parameter moves only in a step, so each step looks for parameters that no check has seen.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
@@ -19,6 +20,7 @@ from gradwire.core.guarded_step import GuardedStep
 from gradwire.core.names import unwrap
 from gradwire.core.slots import Slot, parameter_at, slots
 from gradwire.torch_compat.dynamo import uncompiled
+from gradwire.torch_compat.fsdp import is_fsdp_managed
 from gradwire.torch_compat.modules import own_children, own_parameters
 from gradwire.torch_compat.patching import Undo
 
@@ -29,23 +31,26 @@ Follow = Callable[[list[Slot], bool], None]
 class ModelFollower:
     """Calls `follow` when a model has parameters in places that it did not have before."""
 
-    def __init__(self, model: nn.Module, follow: Follow, before_forward: bool) -> None:
-        self.model, self._follow, self._before_forward = model, follow, before_forward
+    def __init__(self, model: nn.Module, follow: Follow, can_wait: bool) -> None:
+        """With `can_wait`, a forward that is compiled or sharded leaves the work to the step."""
+        self.model, self._follow, self._can_wait = model, follow, can_wait
         self.modules: set[nn.Module] = set()
         self._places: set[tuple[nn.Module, str]] = set()
-        self._interceptors: list[Undo] = []
+        self._expects_change = False
+        self._interceptors: dict[nn.Module, Undo] = {}
 
     def accept(self, present: Iterable[Slot]) -> None:
         """Take the model as it is now, with these parameters, for the one that the hold knows."""
         self._places = {place for slot in present for place in slot.places}
         self.modules = set(self.model.modules())
         _followers[self] = None
-        self._stop_intercepting()
+        self._stop_expecting()
 
     def close(self) -> None:
         """Stop following."""
         _followers.pop(self, None)
-        self._stop_intercepting()
+        self._stop_expecting()
+        self._stop_intercepting(self.model)
 
     def new_slots(self, present: list[Slot]) -> list[Slot]:
         """Pick the parameters that the hold does not know."""
@@ -57,25 +62,37 @@ class ModelFollower:
             self._follow(new, in_forward)
         self.accept(present)
 
-    def expect_change(self, added: object) -> None:
-        """Catch up in the next call of the model or of the `added` module, if that is wanted."""
-        for module in (self.model, added) if self._before_forward else ():
-            if isinstance(module, nn.Module) and not isinstance(module, ScriptModule):
-                self._interceptors.append(intercept(module, self._on_call, Depth.HOLDS))
+    def expect_change(self, added: Any) -> None:
+        """Catch up in the next call of the model or of the `added` module."""
+        self._expects_change = True
+        for module in (self.model, added):
+            is_eager = isinstance(module, nn.Module) and not isinstance(module, ScriptModule)
+            if is_eager and module not in self._interceptors:
+                self._interceptors[module] = intercept(module, self._on_call, Depth.HOLDS)
 
     def _on_call(self, proceed: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        _catch_up_in_forward(self)
+        if self._expects_change and not (self._can_wait and torch.compiler.is_compiling()):
+            self._catch_up_in_forward()
         return proceed(args, kwargs)
 
-    def _stop_intercepting(self) -> None:
-        while self._interceptors:
-            self._interceptors[-1]()
-            self._interceptors.pop()
+    @uncompiled
+    def _catch_up_in_forward(self) -> None:
+        if self._can_wait and any(map(is_fsdp_managed, self.model.modules())):
+            self._stop_expecting()
+        else:
+            self.catch_up(slots(self.model), in_forward=True)
 
+    def _stop_expecting(self) -> None:
+        self._expects_change = False
+        # The model keeps its `forward`. If it is a stock container, and has been passed to
+        # `torch.compile` meanwhile, Dynamo would otherwise find nothing to compile.
+        for module in [module for module in self._interceptors if module is not self.model]:
+            self._stop_intercepting(module)
 
-@uncompiled
-def _catch_up_in_forward(follower: ModelFollower) -> None:
-    follower.catch_up(slots(follower.model), in_forward=True)
+    def _stop_intercepting(self, module: nn.Module) -> None:
+        if module in self._interceptors:
+            self._interceptors[module]()
+            del self._interceptors[module]
 
 
 _followers: WeakKeyDictionary[ModelFollower, None] = WeakKeyDictionary()  # an ordered set
@@ -93,6 +110,17 @@ def on_registration(module: nn.Module, name: str, added: nn.Module | Tensor | No
             return
     elif own_parameters(module).get(name) is not None:
         return
+    _expect_change(module, added)
+
+
+def on_insert(inner: Callable[..., Any], container: nn.Module, index: int, module: Any) -> Any:
+    """Wrap the `insert` of `Sequential` and `ModuleList`, which calls no registration hook."""
+    result = inner(container, index, module)
+    _expect_change(container, module)
+    return result
+
+
+def _expect_change(module: nn.Module, added: object) -> None:
     for follower in list(_followers):
         if module in follower.modules:
             _checked.clear()

@@ -74,8 +74,8 @@ def follow_reparametrizations(
     """Sort a model's `new` parameters, or raise if some took the place of held entries.
 
     Returns:
-        Those that a wholly frozen parameter is now computed from, which are to be frozen too, and
-        those that have nothing to do with a held one.
+        Masks for those that are held already, or that a wholly frozen parameter is now computed
+        from; and those that have nothing to do with a held one.
     """
     masks, others = {}, {id(slot.get()): slot for slot in new}
     for parameter in parameters:
@@ -87,7 +87,9 @@ def follow_reparametrizations(
                 masks[slot] = EntryMask(tuple(tensor.shape))
             elif not (tensor is parameter.tensor and _is_masked_by_torch_prune(slot)):
                 raise parameter.reparametrized_error()
-        others.pop(id(parameter.tensor), None)  # it has only gained a name
+        # It has only gained a name, or an earlier attempt to follow has failed halfway.
+        if mask and (slot := others.pop(id(parameter.tensor), None)):
+            masks[slot] = mask
     return masks, list(others.values())
 
 

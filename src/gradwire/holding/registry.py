@@ -1,7 +1,4 @@
-"""Find held parameters, and follow them when PyTorch converts, loads or replaces them.
-
-Nothing here runs in a forward.
-"""
+"""Find held parameters, and follow them when PyTorch converts, loads or replaces them."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +24,7 @@ from gradwire.holding import loading, model_changes, optimizer_steps, refusals
 from gradwire.holding.held_parameter import Claim, HeldParameter
 from gradwire.torch_compat.fsdp import SETATTR, is_fsdp_managed, reshard
 from gradwire.torch_compat.modules import CONVERT, LOAD
-from gradwire.torch_compat.patching import Undo
+from gradwire.torch_compat.patching import Undo, wrap
 from gradwire.torch_compat.registry import Registry
 
 _HELD = "_gradwire_held"
@@ -41,6 +38,8 @@ def _install_global_hooks() -> Undo:
     hooks = ExitStack()
     hooks.callback(register_module_parameter_registration_hook(_on_registration).remove)
     hooks.callback(register_module_module_registration_hook(model_changes.on_registration).remove)
+    for container in (nn.Sequential, nn.ModuleList):
+        hooks.callback(wrap(container, "insert", model_changes.on_insert))
     hooks.callback(guard_steps(_before_step))
     return hooks.close
 
@@ -62,13 +61,13 @@ class _HeldModule:
         self.parameters: dict[str, HeldParameter] = {}
         self.is_loading = False
         self._undos = [
-            set_attribute(module, _HELD, self),
             use_global_hooks(self),
             wrap_method(module, CONVERT, self._convert),
             wrap_method(module, LOAD, self._load),
             # It changes nothing, but makes `fully_shard` call `_on_registration`.
             wrap_method(module, SETATTR, lambda inner, *args: inner(*args)),
         ]
+        self._undos.append(set_attribute(module, _HELD, self))  # last, as others find it by this
 
     def _convert(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with _lock, between_steps():
@@ -206,12 +205,16 @@ def _follow_replacements(parameters: Iterable[HeldParameter]) -> None:
 
 def _replace(owner: _HeldModule, attribute: str, tensor: Tensor | None) -> None:
     before = owner.parameters[attribute]
-    if (now := owner.follow(attribute, tensor)) is not before:
-        now.follow_resize()
-        if is_sharded(now.tensor):  # a shard of the old tensor, so it brings no new values
-            now.zero()
-        else:
-            loading.set_aside_loaded(now, load=None)
+    try:
+        if (now := owner.follow(attribute, tensor)) is not before:
+            now.follow_resize()
+            if is_sharded(now.tensor):  # a shard of the old tensor, so it brings no new values
+                now.zero()
+            else:
+                loading.set_aside_loaded(now, load=None)
+    except BaseException:  # PyTorch will not assign the new tensor
+        owner.follow(attribute, before.tensor)
+        raise
 
 
 def _on_registration(module: nn.Module, attribute: str, tensor: Tensor) -> None:

@@ -95,7 +95,7 @@ class Inventory(ModuleIndex):
         glob that starts with a wildcard: those are tried on every module.
         """
         found: dict[Slot, EntryMask] = {}
-        for item in _parts(snapshot(region)):
+        for item in copy_parts(region):
             if isinstance(item, RegionSpec):
                 pieces = item.pieces(self)
             else:
@@ -197,6 +197,11 @@ def snapshot(region: object) -> Any:
             "used again. The empty region is []."
         )
     return copied
+
+
+def copy_parts(region: object) -> list[Any]:
+    """Return a region as a flat list, which later changes to its lists and dicts do not reach."""
+    return _parts(snapshot(region))
 
 
 def _parts(copied: object) -> list[object]:
