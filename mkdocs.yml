@@ -42,7 +42,9 @@ nav:
       - routing-limits.md
       - architectures.md
       - per-loss.md
-      - edges.md
+      - rewriting.md
+      - capturing.md
+      - ops.md
       - holding.md
       - watching.md
       - stacks.md

@@ -1,6 +1,7 @@
 """What rules, hooks and captures cost."""
 
 import copy
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -63,6 +64,40 @@ def transformer() -> None:
     compare("Rules on GPT-2", *steps, rounds=7)
 
 
+def attention() -> None:
+    ids, where = tokens(), gw.op(torch.softmax, "**.attn")
+    eager, fused = gpt2(), gpt2()
+    eager.set_attn_implementation("eager")
+
+    def step(model):
+        model.zero_grad()
+        example_losses(model, ids).mean().backward()
+
+    def captured():
+        with gw.capture(fused, where):
+            step(fused)
+
+    def retained():
+        def keep(module, args, output):
+            output[1].retain_grad()
+            kept.append(output[1])
+
+        kept = []
+        with ExitStack() as hooks:
+            for block in eager.transformer.h:
+                hooks.enter_context(block.attn.register_forward_hook(keep))
+            step(eager)
+
+    others = {
+        "fused attention, nothing captured": lambda: step(fused),
+        "eager attention, retain_grad in forward hooks": retained,
+        "fused attention, gw.capture of each softmax": captured,
+    }
+    title = "Attention probabilities of GPT-2, against eager attention"
+    compare(title, lambda: step(eager), others, rounds=11)
+    compare_memory(title, lambda: step(eager), others)
+
+
 def memory() -> None:
     from torchvision.models import resnet34
 
@@ -82,4 +117,5 @@ def memory() -> None:
 def main() -> None:
     overhead()
     transformer()
+    attention()
     memory()
