@@ -156,6 +156,13 @@ class SharedInterceptor(ModuleInterceptor[Decision], Generic[Decision, Item]):
         return cast(Self | None, _shared.get((cls, id(module))))
 
     @classmethod
+    def modules(cls) -> set[int]:
+        """Return the `id` of each module that has an active interceptor of this class."""
+        with _lock:
+            found: list[tuple[tuple[type, int], Any]] = list(_shared.items())
+        return {key for (kind, key), shared in found if kind is cls and shared.active}
+
+    @classmethod
     def add(
         cls, name: str, module: Place, depth: int, item: Item, prepend: bool = False
     ) -> Callable[[], None]:

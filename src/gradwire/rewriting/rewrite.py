@@ -157,8 +157,7 @@ def _check_has_parameters(side: str, selected: dict[str, Place]) -> None:
         )
 
 
-def rewritten(module: nn.Module) -> bool:
-    """Whether a `rewrite` is attached to this very module."""
+def rewritten_modules() -> set[int]:
+    """Return the `id` of each module that a `rewrite` is attached to."""
     kinds = RuleInterceptor, OutputsForParamsInterceptor, BackwardInterceptor
-    interceptors = [kind.of(module) for kind in kinds]
-    return any(found is not None and found.active for found in interceptors)
+    return {key for kind in kinds for key in kind.modules()}

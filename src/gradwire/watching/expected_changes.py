@@ -8,7 +8,7 @@ from gradwire.core.entry_mask import EntryMask
 from gradwire.core.names import named_modules
 from gradwire.holding import held
 from gradwire.holding.registry import find
-from gradwire.rewriting.rewrite import rewritten
+from gradwire.rewriting.rewrite import rewritten_modules
 from gradwire.routing import routed, silenced_entries
 from gradwire.watching.layers import WatchedModule, within
 
@@ -43,10 +43,10 @@ class ChangeCollector:
 
     def note_rules_and_holds(self) -> None:
         """Add the rules and holds that are attached now. A rule counts for all submodules too."""
-        inside = None
-        for name, module, index in self._modules:
+        inside, with_rules = None, rewritten_modules()
+        for name, module, index in self._modules if with_rules else ():
             if inside is None or not within(name, inside):
-                inside = name if rewritten(module) else None
+                inside = name if id(module) in with_rules else None
             if inside is not None:
                 self.expected.rewritten.add(index)
         for slot, mask in held(self.model).items():

@@ -18,7 +18,7 @@ SMALL = 1 << 16
 MAX_STACKED = 1 << 22
 """The most entries that such copies hold at once."""
 _SMALL_ON_CPU = 1 << 13  # there, reducing a tensor at once costs no launch
-_CPU_CHUNK = 1 << 17  # entries that stay in the cache between passes
+_CPU_CHUNK = 1 << 18  # entries that stay in the cache between passes
 _EXACT_COUNT = 1 << 24  # float32 counts exactly up to here
 _SAFE = (1e-14, 1e14)  # peaks whose squares neither vanish nor overflow in float32
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -63,6 +63,7 @@ class MomentTable:
         self._waiting: dict[tuple[object, ...], _SameShape] = {}
         self._waiting_entries = 0
         self._last_group: _SameShape | None = None
+        self._scratch: dict[torch.dtype, Tensor] = {}
 
     def add(self, tensor: Tensor) -> int:
         """Return the tensor's row. The tensor may be overwritten afterwards."""
@@ -78,7 +79,7 @@ class MomentTable:
             group.copies.append(values.clone())
             group.rows.append(row)
             self._last_group, self._waiting_entries = group, self._waiting_entries + size
-        elif size and not (on_cpu and (known := _moments_on_cpu(values, count))):
+        elif size and not (on_cpu and (known := _moments_on_cpu(values, count, self._scratch))):
             for piece in _pieces(values):
                 self._rows.append(row)
                 self._norms.append(_row_norms(piece[None]))
@@ -176,12 +177,26 @@ def _at_least_float32(values: Tensor) -> Tensor:
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
-def _moments_on_cpu(values: Tensor, count: int) -> tuple[float, ...] | None:
-    """A faster way where reading a value is free. Returns `None` if float32 was not enough."""
+def _chunks(values: Tensor) -> Sequence[Tensor]:
+    flat = _flat(values)
+    return torch.split(flat, _CPU_CHUNK) if flat.numel() > _CPU_CHUNK else [flat]
+
+
+def _moments_on_cpu(
+    values: Tensor, count: int, scratch: dict[torch.dtype, Tensor]
+) -> tuple[float, ...] | None:
+    """A faster way where reading a value is free. Returns `None` if float32 was not enough.
+
+    `scratch` keeps a chunk's memory for the next call, since new memory is not in the cache.
+    """
     squares = peak = 0.0
     zeros = count - values.numel()
-    for chunk in _flat(values).split(_CPU_CHUNK):
-        sizes = _at_least_float32(chunk).abs()
+    kind = torch.promote_types(values.dtype, torch.float32)
+    for chunk in _chunks(values):
+        if kind not in scratch or scratch[kind].numel() < chunk.numel():
+            scratch[kind] = torch.empty_like(chunk, dtype=kind)
+        sizes = scratch[kind][: chunk.numel()]
+        torch.abs(chunk if chunk.dtype is kind else sizes.copy_(chunk), out=sizes)
         squares += sizes.dot(sizes).item()
         # Magnitudes sort as their bits do, and integers compare faster, having no NaN.
         low, high = torch.aminmax(sizes.view(_INTEGERS[sizes.element_size()]))
@@ -197,7 +212,7 @@ def sum_of_squares(tensor: Tensor) -> Tensor:
     """Return the sum of the squares of a tensor's entries, as a tensor of one entry."""
     values, kind = local_values(tensor)[0], widest_float(tensor.device)
     if values.is_cpu:
-        chunks = map(_at_least_float32, _flat(values).split(_CPU_CHUNK))
+        chunks = map(_at_least_float32, _chunks(values))
         return to_device([sum(chunk.dot(chunk).item() for chunk in chunks)], values.device, kind)
     norms = torch.stack([vector_norm(_at_least_float32(piece)) for piece in _pieces(values)])
     return norms.to(kind).square().sum(0, keepdim=True)

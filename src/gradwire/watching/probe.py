@@ -28,8 +28,8 @@ from gradwire.watching.layers import WatchedModule
 from gradwire.watching.observations import LayerSide
 from gradwire.watching.recorder import StepRecorder
 
-# An operator's arguments must be plain ints.
-_GRAD_OUTPUT, _GRAD_INPUT = int(LayerSide.GRAD_OUTPUT), int(LayerSide.GRAD_INPUT)
+_EDGES = (LayerSide.GRAD_OUTPUT, LayerSide.GRAD_INPUT)
+_GRAD_OUTPUT, _GRAD_INPUT = map(int, _EDGES)  # an operator's arguments must be plain ints
 
 
 class LayerProbe(ModuleInterceptor[bool]):
@@ -38,12 +38,14 @@ class LayerProbe(ModuleInterceptor[bool]):
     def __init__(self, member: WatchedModule, recorder: StepRecorder) -> None:
         super().__init__(member.layer.name, member.module, Depth.CAPTURE)
         self.member, self.recorder = member, recorder
+        self.hooks = {side: ProbeHook(member, side, recorder.on_gradient) for side in _EDGES}
         _define_operator()
         # A graph input rather than a constant, so that equal blocks can share one compilation.
         self.key = graph_objects.number_tensor(graph_objects.register(self), requires_grad=True)
 
     def decide(self) -> bool | None:
-        return self.recorder.wants_forward() or None
+        # A traced program is a copy of the model, and copies are plain.
+        return (self.recorder.wants_forward() and not torch.jit.is_tracing()) or None
 
     def run_eager(
         self, decision: bool, phase: CheckpointPhase, proceed: Proceed, args: Args, kwargs: Kwargs
@@ -68,7 +70,7 @@ class _EagerProbeCall(CallHandler):
 
     def __init__(self, probe: LayerProbe, phase: CheckpointPhase) -> None:
         self.label, self.member, self.recorder = probe.label, probe.member, probe.recorder
-        self.phase = phase
+        self.hooks, self.phase = probe.hooks, phase
 
     def on_inputs(
         self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]
@@ -90,7 +92,9 @@ class _EagerProbeCall(CallHandler):
     def _hook(self, side: LayerSide, keys: list[KeyPath], tensors: list[Tensor]) -> list[Tensor]:
         if self.phase is CheckpointPhase.REENTRANT_FORWARD:  # it builds no graph
             return tensors
-        hook = ProbeHook(self.member, side, self.recorder.on_gradient)
+        hook = self.hooks[side]
+        if len(tensors) == 1 and tensors[0].requires_grad:  # the usual case
+            return [with_grad_hook(tensors[0], hook, observes=True)]
 
         def hooked(_: KeyPath, tensor: Tensor) -> Tensor:
             return with_grad_hook(tensor, hook, observes=True) if tensor.requires_grad else tensor

@@ -44,6 +44,12 @@ def _dead_ref() -> None:
     """Stands for a weak reference to nothing."""
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.backward: WeakRef = _dead_ref
+        """Alive while this thread runs a backward that is only counted."""
+
+
 class StepRecorder:
     """Decides which steps are watched, and writes those into the history."""
 
@@ -69,7 +75,7 @@ class StepRecorder:
         self._walk = GraphWalk(history)
         self._held: dict[str, EntryMask] = {}
         self._thread: int | None = None  # of that backward, if it began on the CPU
-        self._this_thread = threading.local()
+        self._this_thread = _PerThread()
 
     def wants_forward(self) -> bool:
         """Whether a call that starts now should get hooks on its inputs and outputs."""
@@ -98,9 +104,11 @@ class StepRecorder:
 
     def on_values(self, member: WatchedModule, side: LayerSide, tensors: Sequence[Tensor]) -> None:
         """Sum a layer's inputs or outputs, to trace a non-finite gradient back to the forward."""
+        if not self._due:
+            return
         layer, forwards = member.layer, self.history.forwards
         with no_torch_function(), no_torch_dispatch():
-            for tensor in tensors if self._due else ():
+            for tensor in tensors:
                 if type(tensor) is Tensor and tensor.is_floating_point() and self._is_new(tensor):
                     total = measure.total(tensor)
                     forwards.sums.append(Observation(self._now(), (layer.index,), side, total))
@@ -220,7 +228,7 @@ class StepRecorder:
 
     def _is_concurrent(self, grad: Tensor) -> bool:
         """Whether another thread's backward was already running. This one is then only counted."""
-        if getattr(self._this_thread, "backward", _dead_ref)() is not None:
+        if self._this_thread.backward() is not None:
             return True
         # An accelerator's gradients come on autograd's own threads, which tell no passes apart.
         own = not grad.is_cpu or self._thread in (None, threading.get_ident())

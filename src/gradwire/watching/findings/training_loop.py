@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradwire.watching.figures import ABSENT, Finding, counted
 from gradwire.watching.findings.evidence import IF_MEANT, Evidence, named, names
+from gradwire.watching.findings.magnitude import LARGE
 from gradwire.watching.layers import LayerInfo
 from gradwire.watching.observations import LayerSide
 from gradwire.watching.optimizers.record import Unstepped, Update
@@ -89,14 +90,14 @@ def update_too_large(evidence: Evidence, exploded: bool) -> list[Finding]:
     """Report the first update that was far larger than the weights, and did harm."""
     if (found := evidence.history.optimizers.too_large) is None:
         return []
-    ratios, steps = found.T.tolist()
+    ratios, steps, total_norms = found.T.tolist()
     layers = [layer for layer in evidence.innermost_first if ratios[layer.index] > 0]
     if not layers:
         return []
     first = min(layers, key=lambda layer: (steps[layer.index], -ratios[layer.index]))
     ratio = ratios[first.index]
-    if exploded and ratio < SUDDEN:  # the large gradients made the large updates
-        return []
+    if exploded and ratio < SUDDEN and total_norms[first.index] > LARGE:
+        return []  # the large gradient made the large update
     text = (
         f"After step {int(steps[first.index]):,}, the optimizer changed the parameters of "
         f"{named(first)} by {ratio:.3g} times their norm, and the gradient then grew."
@@ -119,7 +120,7 @@ def update_too_small(evidence: Evidence) -> list[Finding]:
         evidence.update_ratios[-PATIENCE:].amax(0).tolist(),
         record.largest_ratios.tolist(),
     )
-    groups: dict[float, list[LayerInfo]] = {}
+    groups: dict[float | None, list[LayerInfo]] = {}
     for layer in evidence.innermost_first:
         index = layer.index
         # A weight that starts at zero grows by a large ratio under any learning rate.
@@ -130,25 +131,29 @@ def update_too_small(evidence: Evidence) -> list[Finding]:
     for rate, layers in groups.items():
         best = max(ratios[layer.index] for layer in layers)
         never_moved = all(ever[layer.index] < TINY_RATIO for layer in layers)
-        if rate > 0 and (never_moved or (best < SMALL_RATIO and rate < TINY_RATE)):
+        if rate is not None and (never_moved or (best < SMALL_RATIO and 0 < rate < TINY_RATE)):
             text = (
                 f"{_subject(layers)} changed by at most {best:.1e} of the parameters' norm in "
                 f"each recent optimizer step, at a learning rate of {rate:.3g}."
             )
             advice = "Raise the learning rate. A usual update is near 1e-3 of the norm."
+            if not rate:
+                advice = "The schedule starts at 0. Call scheduler.step() after optimizer.step()."
             findings.append(
                 Finding("update_too_small", layers[0].name, text, advice, names(layers))
             )
     return findings
 
 
-def _settled_rate(updates: Iterable[Update], layer: int) -> float:
-    """Return the layer's learning rate, or 0 if that is unknown or is low by a schedule."""
+def _settled_rate(updates: Iterable[Update], layer: int) -> float | None:
+    """Return the layer's learning rate, or `None` if it is unknown, or is low on purpose."""
     rates = [update.rates[layer] for update in updates if layer in update.rates]
     if len(rates) < 3:
-        return 0
+        return None
     first, last, initial = map(_number, (rates[0].now, rates[-1].now, rates[-1].initial))
-    return 0 if last > first or last < initial / 2 else last
+    if not last:  # either a way to freeze, or a warm-up that has not begun
+        return 0 if initial and not first else None
+    return None if last > first or last < initial / 2 else last
 
 
 def _number(rate: float | Tensor | None) -> float:

@@ -62,7 +62,7 @@ class OptimizerRecord:
         self.updates: deque[Update] = deque(maxlen=RECENT)
         self.largest_ratios: Tensor | None = None
         self.too_large: Tensor | None = None
-        """By layer, the ratio and the step of its first update that was too large, or zeros."""
+        """By layer, the ratio, step and total norm of its first too large update, or zeros."""
         self.carryovers: deque[Carryover] = deque(maxlen=RECENT)
         self.unstepped: dict[str, Unstepped] = {}
         self.discards: Tensor | int = 0
@@ -82,7 +82,8 @@ class OptimizerRecord:
         self.largest_ratios = ratios if largest is None else ratios.fmax(largest.to(ratios))
         change, size, count = sums.unbind(1)
         large = (change > TOO_LARGE**2 * size.maximum(USUAL_WEIGHT**2 * count)) & (ratios != ABSENT)
-        found = torch.stack([ratios, torch.full_like(ratios, update.step)], 1)
+        step, norm = torch.full_like(ratios, update.step), total_norm.to(ratios).expand_as(ratios)
+        found = torch.stack([ratios, step, norm], 1)
         self._suspect = torch.where(large[:, None], found, 0.0), total_norm
 
     def note_total_norm(self, total_norm: Tensor) -> None:
