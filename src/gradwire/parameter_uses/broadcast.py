@@ -37,6 +37,8 @@ def run_broadcast(
     tracker = recorder.tracker
     assert op.broadcasts is not None
     links = op.broadcasts(call, None, tracker.tag_of)
+    if not all(isinstance(move, tuple) for _, move in links):
+        return run_recomputed(recorder, op, call, in_place)
     shape = _result_shape(links)
     tag = propagate(links, shape, op.name, tracker)
     if tag is None:

@@ -14,7 +14,7 @@ from gradwire.parameter_uses.partition import NO_REGION, Partition
 from gradwire.parameter_uses.reduction import NodeRecord, RowReduction, describe_use
 from gradwire.parameter_uses.silence import Silence
 from gradwire.tracking.example_values import assume_guesses
-from gradwire.tracking.owner_map import Shape, with_padding_owned
+from gradwire.tracking.owner_map import Shape
 from gradwire.tracking.tags import ExampleTag
 from gradwire.tracking.tracker import ExampleTracker
 
@@ -59,7 +59,7 @@ class UseRecorder(ABC):
                     + tracker.batch.advice(tag.fault)
                 )
             if tag.examples.ids is not None:
-                tag = tag._replace(examples=with_padding_owned(tag.examples, shape))
+                tag = tag._replace(examples=tracker.fill_gaps(tag.examples, shape))
         tag = self.tracker.tags.canonical(tag.reaching(True))
         self.note_use(op, tag, shape, in_regions)
         return tag

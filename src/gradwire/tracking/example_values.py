@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradwire.core.errors import RoutingError
 from gradwire.tracking.deferred_checks import DeferredChecks
 from gradwire.tracking.owner_map import (
     EXAMPLES,
+    PADDING,
     OwnerMap,
     Shape,
+    is_readable,
     on_one_device,
     to_grid,
 )
@@ -36,6 +39,9 @@ class BatchSizes:
     def __init__(self) -> None:
         self.inputs: tuple[tuple[int, int, int], ...] = ()
         """`(examples, sequence, tokens)` for each different input."""
+        self.at_least = 0
+        """The number of examples that stated owners need. Further ones may have no rows."""
+        self.has_padding = False
         self.values: tuple[ExampleValues, ...] = ()
         self._checked: tuple[object, object] = (None, None)
 
@@ -46,11 +52,23 @@ class BatchSizes:
 
     def add_tagged(self, tag: object) -> None:
         """Note the lengths of a tensor whose axes the user has stated."""
-        if isinstance(tag, ExampleTag) and tag.examples is not None and tag.examples.ids is None:
-            if tag.tokens:
-                self.add_input(tag.examples.size, tag.tokens[0].sequence, tag.tokens[0].size)
-            else:
-                self.add_input(tag.examples.size, EXAMPLES, NO_TOKENS)
+        if not isinstance(tag, ExampleTag) or tag.examples is None:
+            return
+        _, dims, _, size, ids = tag.examples
+        if ids is not None and (dims or size == 1):  # and not an item of a list; see `_item_of`
+            self._add_owners(ids)
+        elif tag.tokens:
+            self.add_input(size, tag.tokens[0].sequence, tag.tokens[0].size)
+        else:
+            self.add_input(size, EXAMPLES, NO_TOKENS)
+
+    def _add_owners(self, ids: Tensor) -> None:
+        if not is_readable(ids):
+            self.has_padding = True  # for all that is known
+            return
+        lowest, highest = map(int, ids.aminmax())
+        self.has_padding |= lowest == PADDING
+        self.at_least, self._checked = max(self.at_least, highest + 1), (None, None)
 
     def examples(self) -> int | None:
         """Return the number of examples, if an input or some values have shown it."""
@@ -59,7 +77,7 @@ class BatchSizes:
         for given in self.values:
             if given.values.ndim:
                 return given.values.shape[0]
-        return None
+        return self.at_least or None
 
     def check(self) -> None:
         """Refuse values whose shape does not fit the inputs, or the other values."""
@@ -68,6 +86,11 @@ class BatchSizes:
         for values, sequence, label in self.values:
             if not (shape := values.shape):
                 continue
+            if shape[0] < self.at_least:
+                raise RoutingError(
+                    f"{label} was given shape {tuple(shape)}, but gw.mark_examples got owners up "
+                    f"to {self.at_least - 1}. Number the examples from 0, and give a value for each."
+                )
             is_compared = False
             for examples, of, tokens in self.inputs:
                 if of == sequence or len(shape) == 1:
@@ -137,7 +160,10 @@ def broadcast_values(
         index = list(on_one_device(index[0], _owners(positions, shape, refusal, checks)))
     if 0 in tuple(shape):
         return values.new_zeros(())
-    return on_one_device(values, index[0])[0][tuple(index)]
+    values = on_one_device(values, index[0])[0]
+    if ids is None:
+        return values[tuple(index)]
+    return torch.cat([values, torch.zeros_like(values[:1])])[tuple(index)]  # `PADDING` is -1
 
 
 def _owners(owner_map: OwnerMap, shape: Shape, refusal: str, checks: DeferredChecks) -> Tensor:
@@ -146,8 +172,8 @@ def _owners(owner_map: OwnerMap, shape: Shape, refusal: str, checks: DeferredChe
     if owner_map.ids is None:
         return grid
     if 0 not in tuple(shape):
-        checks.require((grid >= 0).all(), refusal)
-    return grid.clamp(min=0)
+        checks.require((grid >= PADDING).all(), refusal)
+    return grid.clamp(min=PADDING)
 
 
 def _positions(sequence: int, tag: ExampleTag, refusal: str, checks: DeferredChecks) -> OwnerMap:

@@ -8,7 +8,7 @@ from gradwire.core.errors import RoutingError
 from gradwire.tracking.example_values import NO_TOKENS
 from gradwire.tracking.op_rules.recurrent import packed_cells
 from gradwire.tracking.owner_map import EXAMPLES, along, from_grid
-from gradwire.tracking.tags import SHARED, UNKNOWN, ExampleTag
+from gradwire.tracking.tags import SHARED, UNKNOWN, ExampleTag, lost
 from gradwire.tracking.tracker import ExampleTracker
 from gradwire.tracking.untagged_tensors import is_from_earlier_batch
 
@@ -68,6 +68,8 @@ def tag_inputs(
             tag = _further_input_tag(tracker, path, value, first, size)
         elif tensor.ndim == 0 and len(inputs) > 1:  # such as the time of an ODE
             continue
+        elif _is_unmarked_list(tracker, path, inputs):
+            first, tag = tensor, lost("a list that gw.mark_examples(items, 0) did not get", False)
         else:
             first = tensor
             tag, size = _first_input_tag(tracker, value)
@@ -75,6 +77,17 @@ def tag_inputs(
             replaced.append((tensor, tracker.tags.get(tensor)))
             tracker.tags.set(tensor, tag)
     return first
+
+
+def _is_unmarked_list(tracker: ExampleTracker, path: str, inputs: list[tuple[str, Input]]) -> bool:
+    """Whether the weights fit a list's length, and not the example axis of its first item."""
+    batch, first = tracker.batch, dict(inputs)[path]
+    if path.count("[") < 2 or not path.endswith("[0]") or not isinstance(first, Tensor):
+        return False
+    size, dim = batch.sizes.examples(), batch.model.batch_dim
+    items = [other for other, _ in inputs if other.startswith(path[:-2])]
+    fits = -first.ndim <= dim < first.ndim and first.shape[dim] == size
+    return len(items) == size and not fits and tracker.tag_of(first) is None
 
 
 def _is_shared(tag: object) -> bool:
@@ -90,6 +103,8 @@ def _first_input_tag(tracker: ExampleTracker, value: Input) -> tuple[ExampleTag 
         tag, examples, tokens = input_tag(value, batch.model.batch_dim, sequence)
         batch.sizes.add_input(examples, 0, tokens)
         return tag.reaching(is_earlier), examples
+    if batch.sizes.at_least:  # with stated owners, a length says nothing about further inputs
+        return None, -1
     lacks_tokens = batch.follows_tokens and all(t.sequence != 0 for t in old.tokens)
     is_data = not old.reaches_parameter and tensor_of(value).ndim > 1
     if lacks_tokens and is_data and old.examples is not None:

@@ -14,10 +14,15 @@ from torch import Tensor
 
 EXAMPLES = -1
 """The `sequence` of a map whose owners are examples, not token positions."""
-NOBODY = -1
-"""In a grid, an entry that was computed from no example, such as padding."""
-SEVERAL = -2
-"""In a grid, an entry that was computed from more than one owner."""
+PADDING = -1
+"""In a grid, an entry that the user has declared to be no example's. It teaches no region."""
+NOBODY = -2
+"""In a grid, an entry that was computed from no example, such as a zero that `F.pad` has added."""
+SEVERAL = -3
+"""In a grid, an entry that was computed from more than one owner.
+
+The order of these three matters: where entries are combined, the highest number owns the result.
+"""
 
 Shape = Sequence[int]
 
@@ -81,12 +86,18 @@ def on_one_device(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def to_grid(owner_map: OwnerMap, shape: Shape, full: Sequence[int] = ()) -> Tensor:
-    """Return owners as integers that broadcast to `shape`, with the axes `full` at full length."""
+    """Return owners as integers that broadcast to `shape`, with the axes `full` at full length.
+
+    Do not edit the result.
+    """
     _, dims, inner, size, ids = owner_map
     lengths = [shape[d] for d in dims]
     device = "cpu" if ids is None else ids.device
-    flat = torch.arange(math.prod(lengths), device=device) // inner % size
-    grid = (flat if ids is None else ids[flat]).view(lengths)
+    if ids is not None and inner == 1 and len(ids) == math.prod(lengths) == size:
+        grid = ids.view(lengths)
+    else:
+        flat = torch.arange(math.prod(lengths), device=device) // inner % size
+        grid = (flat if ids is None else ids[flat]).view(lengths)
     grid = grid.permute([dims.index(d) for d in sorted(dims)])
     grid = grid.reshape([n if d in dims else 1 for d, n in enumerate(shape)])
     return grid.expand([n if d in full else grid.shape[d] for d, n in enumerate(shape)])
@@ -117,8 +128,19 @@ def from_grid(sequence: int, grid: Tensor) -> OwnerMap | None:
 def common_owner_along(grid: Tensor, dims: Sequence[int]) -> Tensor:
     """Return the grid of a sum over `dims`, which stay as axes of length one."""
     top = grid.amax(list(dims), keepdim=True)
-    clash = ((grid != top) & (grid != NOBODY)) | (grid == SEVERAL)
-    return torch.where(clash.sum(list(dims), keepdim=True) > 0, SEVERAL, top)
+    return torch.where(clashes(grid, top).sum(list(dims), keepdim=True) > 0, SEVERAL, top)
+
+
+def clashes(grid: Tensor, owners: Tensor) -> Tensor:
+    """Return which entries of a grid cannot go into results that have these owners."""
+    return ((grid != owners) & (grid >= 0)) | (grid == SEVERAL)
+
+
+def scattered(owners: Tensor, targets: Tensor, length: int) -> Tensor:
+    """Return the owners of a vector to whose entries `targets` others with `owners` are added."""
+    top = targets.new_full((length,), NOBODY).scatter_reduce(0, targets, owners, "amax")
+    clash = clashes(owners, top.index_select(0, targets)).long()
+    return torch.where(torch.zeros_like(top).scatter_add(0, targets, clash) > 0, SEVERAL, top)
 
 
 def merge(first: OwnerMap, second: OwnerMap, shape: Shape) -> OwnerMap | None:
@@ -128,21 +150,11 @@ def merge(first: OwnerMap, second: OwnerMap, shape: Shape) -> OwnerMap | None:
     if first.ids is None and second.ids is None and first.dims[1:] == second.dims[1:] == ():
         return None
     left, right = on_one_device(to_grid(first, shape), to_grid(second, shape))
-    both = torch.where((left == right) | (right == NOBODY), left, SEVERAL)
-    return from_grid(first.sequence, torch.where(left == NOBODY, right, both))
-
-
-def with_padding_owned(owner_map: OwnerMap, shape: Shape) -> OwnerMap:
-    """Give each entry without an owner to the one example in its row or column, if there is one."""
-    ids = owner_map.ids
-    if ids is None or not is_readable(ids) or int(ids.min()) != NOBODY:
-        return owner_map
-    grid = to_grid(owner_map, shape)
-    for d in owner_map.dims:
-        common = common_owner_along(grid, [d])
-        if int(common.min()) != SEVERAL:
-            grid = common
-    return from_grid(owner_map.sequence, grid) or owner_map
+    if is_readable(left) and torch.equal(left, right):
+        return first
+    top = torch.maximum(left, right)
+    clash = clashes(left, top) | clashes(right, top)
+    return from_grid(first.sequence, torch.where(clash, SEVERAL, top))
 
 
 def reshaped(owner_map: OwnerMap, old: Shape, new: Shape) -> OwnerMap:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradwire.tracking.op_rules.spec import CONTRACTED, Link, Move, blended
+from gradwire.tracking.op_rules.spec import CONTRACTED, Conditional, Link, Move, blended
 from gradwire.tracking.owner_map import (
     EXAMPLES,
     OwnerMap,
@@ -44,6 +44,12 @@ class PropagationContext(Protocol):
     def check_owners(self, owner_map: OwnerMap, op: str) -> None:
         """Check later that no entry has several owners, if the ids cannot be read now."""
 
+    def check_apart(self, condition: Tensor, op: str) -> None:
+        """Refuse the batch later unless a condition, which cannot be read now, holds."""
+
+    def check_padding(self, operand: Tensor, tag: ExampleTag, op: str) -> None:
+        """Refuse a gradient for the padding of an operand, which may have reached an example."""
+
 
 def propagate(
     links: list[Link], shape: Shape, op: str, context: PropagationContext
@@ -68,7 +74,9 @@ def propagate(
     for tensor, move, tag in certain or tagged:
         reaches = reaches or tag.reaches_parameter
         moved, kind, own_fault = None, "", tag.fault
-        if tag.examples is not None:
+        if tag.examples is not None and isinstance(move, Conditional):
+            moved, kind = _moved_if(tag, move, op, context)
+        elif tag.examples is not None:
             moved, kind = _moved(tag.examples, move, tensor.shape, shape)
         matters = False
         if kind or own_fault is not None:
@@ -109,6 +117,9 @@ def propagate(
             # A sum over the examples that meets them again, as in `x - x.mean(0)`, mixes them.
             kind = UNKNOWN if own_fault.kind == UNKNOWN else MIXED
             fault = _worse(fault, Fault(kind, own_fault.op, own_reaches))
+    for tensor, move, tag in certain if examples is not None else ():
+        if _may_combine_rows(tag.examples, move, examples, len(links)):
+            context.check_padding(tensor, tag, op)
     if certain and examples is None and 0 in tuple(shape):  # as `lstsq`'s residuals may be
         examples, fault = along(EXAMPLES, 0, 0), None
     if not certain and (fault is not None or examples is None):
@@ -133,6 +144,13 @@ def _carries_gradient(tensor: Tensor, tag: ExampleTag, context: PropagationConte
     return tag.reaches_parameter
 
 
+def _may_combine_rows(own: OwnerMap | None, move: Move, result: Any, operands: int) -> bool:
+    """Whether an operand's padding, if it has any, may have gone into a row that has an owner."""
+    if own is None or own.ids is None or own.ids is result.ids or isinstance(move, Conditional):
+        return False
+    return operands > 1 or isinstance(move, tuple)  # alone, a function only rearranges
+
+
 def _meet(known: OwnerMap, guessed: OwnerMap, merged: OwnerMap, shape: Shape) -> bool:
     """Whether two operands meet example by example, and are not just put one below the other."""
     if known.ids is None or guessed.ids is None or known.equals(guessed):
@@ -146,12 +164,28 @@ def _meet(known: OwnerMap, guessed: OwnerMap, merged: OwnerMap, shape: Shape) ->
     return bool(((to_grid(known, shape) >= 0) & (to_grid(guessed, shape) >= 0)).any())
 
 
+def _moved_if(
+    tag: ExampleTag, move: Conditional, op: str, context: PropagationContext
+) -> tuple[OwnerMap | None, str]:
+    """Do `_moved` for the examples of a conditional move."""
+    assert tag.examples is not None
+    context.has_side_effects = True  # values are in no call's signature
+    moved, is_apart = move.examples(tag.examples)
+    if moved is None or (is_readable(is_apart) and not is_apart):
+        return moved, MIXED
+    if tag.reaches_parameter and not is_readable(is_apart):
+        context.check_apart(is_apart, op)
+    return moved, ""
+
+
 def _moved(owner_map: OwnerMap, move: Move, old: Shape, new: Shape) -> tuple[OwnerMap | None, str]:
     """Return an operand's owners in the result, and the kind of fault on the way, if any."""
     if owner_map.is_trivial():
         return owner_map, ""
     if move is None:
         return None, UNKNOWN if len(new) else REDUCED
+    if isinstance(move, Conditional):
+        move = move.tokens
     if not isinstance(move, tuple):
         moved = move(owner_map)
         return moved, "" if moved is not None else MIXED

@@ -11,7 +11,7 @@ from gradwire.torch_compat.autograd import next_node_number
 from gradwire.torch_compat.modules import own_buffers
 from gradwire.tracking.deferred_checks import DeferredChecks
 from gradwire.tracking.example_values import BatchSizes
-from gradwire.tracking.owner_map import EXAMPLES
+from gradwire.tracking.owner_map import EXAMPLES, OwnerMap
 from gradwire.tracking.tags import EARLIER_BATCH, MARK_ADVICE, Fault
 
 
@@ -49,6 +49,7 @@ class BatchState:
     Attributes:
         follows_tokens: Whether token positions are followed too, which costs time and memory.
         first_inputs: The tensors that were taken for the first input of a call.
+        gathered_from: By their number, the owners of the rows that a gather last picked from.
         last_sequence: The number last given to the tokens of a further input. It counts down.
         first_node: Autograd nodes with a lower sequence number are older than the batch.
         has_uses: Whether a tracked parameter has met examples, with gradients on.
@@ -63,6 +64,7 @@ class BatchState:
         self.sizes = BatchSizes()
         self.follows_tokens = True
         self.first_inputs: list[weakref.ref[Tensor]] = []
+        self.gathered_from: dict[int, OwnerMap] = {}
         self.last_sequence = EXAMPLES
         self.first_node = next_node_number()
         self.has_uses = self.has_compiled_uses = self.has_forward = self.has_silenced = False

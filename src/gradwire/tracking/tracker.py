@@ -11,9 +11,9 @@ from gradwire.core.containers import op_tensors
 from gradwire.core.errors import RoutingError
 from gradwire.kernels import Call, norms
 from gradwire.torch_compat.tensors import base_of
-from gradwire.tracking import inplace_writes
+from gradwire.tracking import inplace_writes, ownerless_rows
 from gradwire.tracking.op_rules.spec import Kind, Link, OpSpec, PerResult
-from gradwire.tracking.owner_map import SEVERAL, OwnerMap
+from gradwire.tracking.owner_map import SEVERAL, OwnerMap, Shape
 from gradwire.tracking.propagate import propagate
 from gradwire.tracking.state import BatchState, ForwardState
 from gradwire.tracking.tag_store import TagStore, TracedTagStore
@@ -74,10 +74,24 @@ class ExampleTracker(ABC):
     def check_owners(self, owner_map: OwnerMap, op: str) -> None:
         """Have the batch refuse an op that gave an entry several owners on a device."""
         ids = owner_map.ids
-        refuses = self.forward.in_model and not self.batch.model.allow_mixing
-        if refuses and ids is not None and not ids.is_cpu:  # `from_grid` has checked host ids
-            refusal = f"{op} mixes examples. {MIXING_ADVICE}"
-            self.batch.checks.require((ids != SEVERAL).all(), refusal)
+        if ids is not None and not ids.is_cpu:  # `from_grid` has checked host ids
+            self.check_apart((ids != SEVERAL).all(), op)
+
+    def check_apart(self, condition: Tensor, op: str) -> None:
+        """Have the batch refuse an op that mixes examples unless a condition holds."""
+        if self.forward.in_model and not self.batch.model.allow_mixing:
+            self.batch.checks.require(condition, f"{op} mixes examples. {MIXING_ADVICE}")
+
+    def check_padding(self, operand: Tensor, tag: ExampleTag, op: str) -> None:
+        """Refuse a gradient for the padding of an operand, which may have reached an example."""
+        is_checked = self.forward.in_model and not self.batch.model.allow_mixing
+        if is_checked and self.batch.sizes.has_padding and tag.reaches_parameter:
+            ownerless_rows.refuse_gradient(operand, tag, op, self.batch.checks)
+
+    def fill_gaps(self, owner_map: OwnerMap, shape: Shape) -> OwnerMap:
+        """Give owners to the rows that were computed from no example, where their places tell."""
+        size = self.batch.sizes.examples()
+        return ownerless_rows.with_gaps_filled(owner_map, shape, self.batch.gathered_from, size)
 
     def refuse_batch_statistics(self, call: Call, silence_varies: Callable[[], bool]) -> None:
         """Refuse a BatchNorm in training, before it changes its buffers."""
@@ -126,6 +140,8 @@ class ExampleTracker(ABC):
         """Apply an op's rule, and return the tag of each of its results."""
         if not results:
             return []
+        if op.kind is Kind.GATHER:
+            self.note_gather(call.input)
         links = op.rule(call, results[0], self.tag_of)
         return [
             self._result_tag(op, links.links(n) if isinstance(links, PerResult) else links, result)
@@ -172,6 +188,9 @@ class ExampleTracker(ABC):
     @abstractmethod
     def _retag_aliases(self, tensor: Tensor, tag: ExampleTag) -> None:
         """Update the tags of the tensors that share memory with one that now has other owners."""
+
+    def note_gather(self, source: Tensor) -> None:  # noqa: B027
+        """Remember the owners of rows that an op picks from, for `fill_gaps`."""
 
     @abstractmethod
     def before_write(self, tensor: Tensor) -> None:
@@ -224,6 +243,11 @@ class EagerTracker(ExampleTracker):
             if view is not tensor and isinstance(old := self.tags.get(view), ExampleTag):
                 reaches = old.reaches_parameter or tag.reaches_parameter
                 self.tags.set(view, inplace_writes.overwritten(reaches))
+
+    def note_gather(self, source: Tensor) -> None:
+        tag = self.tag_of(source)
+        if tag and tag.examples and len(tag.examples.dims) == 1 and not tag.is_tentative():
+            self.batch.gathered_from[source.shape[tag.examples.dims[0]]] = tag.examples
 
     def before_write(self, tensor: Tensor) -> None:
         # The write gives an untagged tensor and its base a new `grad_fn`, which would make them

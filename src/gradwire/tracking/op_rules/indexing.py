@@ -18,10 +18,10 @@ from gradwire.tracking.op_rules.spec import (
 from gradwire.tracking.owner_map import (
     EXAMPLES,
     NOBODY,
-    SEVERAL,
     OwnerMap,
     from_grid,
     on_one_device,
+    scattered,
     to_grid,
 )
 from gradwire.tracking.tags import TagOf
@@ -181,10 +181,7 @@ def _write(
         cells, items = index.for_grid(cells)
         owners = owners.reshape(owners.shape[max(0, -shift) :]).to(cells.device, non_blocking=True)
         hit, owners = (t.reshape(-1) for t in torch.broadcast_tensors(cells[items], owners))
-        top = cells.new_full((cells.numel(),), NOBODY).scatter_reduce(0, hit, owners, "amax")
-        clash = ((owners != top[hit]) & (owners != NOBODY)).long()
-        shared = torch.zeros_like(top).scatter_add(0, hit, clash) > 0
-        return from_grid(owner_map.sequence, torch.where(shared, SEVERAL, top).view(shape))
+        return from_grid(owner_map.sequence, scattered(owners, hit, cells.numel()).view(shape))
 
     return [unchanged if add else (x, clear), (value, place)]
 
@@ -199,6 +196,19 @@ def _along(x: Tensor, dim: int, index: Tensor) -> _ParsedIndex | None:
         items.append(torch.arange(n, device=index.device).view(shape))
     items[dim] = index
     return _parse(tuple(items), x)
+
+
+def _one_for_each_slice(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
+    """Return the vector that a scatter's index was expanded from, if it moves whole slices of `x`.
+
+    Graph libraries scatter in this way. It needs a grid of rows, and not one of all the entries.
+    """
+    others = [d for d in range(x.ndim) if d != dim]
+    if index.ndim != x.ndim or not index.numel() or not x.ndim:
+        return None
+    if any(index.shape[d] != x.shape[d] or (index.stride(d) and x.shape[d] > 1) for d in others):
+        return None
+    return index[tuple([_ALL if d == dim else 0 for d in range(x.ndim)])]
 
 
 def _getitem(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
@@ -260,6 +270,8 @@ def _scatter(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     if source.shape != index.shape:
         return [(x, None), (source, None)]
     add = call.name != "scatter" or "reduce" in call.kwargs
+    if (rows := _one_for_each_slice(x, dim % max(x.ndim, 1), index)) is not None:
+        return _write(x, _parse((*[_ALL] * (dim % x.ndim), rows), x), source, add, tag_of)
     kept, (_, place) = _write(x, _along(x, dim, index), source, add, tag_of)
 
     def off_the_index_axis(owner_map: OwnerMap) -> bool:
@@ -278,9 +290,9 @@ def _scatter(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
 
 
 OPS = {
-    "getitem": OpSpec(_getitem),
+    "getitem": OpSpec(_getitem, Kind.GATHER),
     **each("setitem index_put", OpSpec(_setitem, Kind.PLACEMENT)),
-    **each("gather take_along_dim", OpSpec(_gather)),
+    **each("gather take_along_dim", OpSpec(_gather, Kind.GATHER)),
     **each("index_add index_copy index_reduce index_fill", OpSpec(_index_write)),
     **each("scatter scatter_add scatter_reduce", OpSpec(_scatter)),
     **each("select_scatter slice_scatter", OpSpec(_slice_write)),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradwire.core.containers import op_tensors
@@ -17,7 +18,7 @@ from gradwire.tracking.op_rules.spec import (
     each,
     with_other_operands,
 )
-from gradwire.tracking.owner_map import OwnerMap
+from gradwire.tracking.owner_map import EXAMPLES, OwnerMap, from_grid, on_one_device, scattered, to_grid
 from gradwire.tracking.tags import TagOf
 
 
@@ -115,7 +116,20 @@ def _lookup(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
 def _bag(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     tensors = [t for t in (call.input, call.get(8, "per_sample_weights")) if t is not None]
     rows = blended(0) if call.get(5, "scale_grad_by_freq") else 0
-    links: list[Link] = [(t, (rows, CONTRACTED) if t.ndim == 2 else None) for t in tensors]
+    offsets = call.get(2, "offsets")
+
+    def into_bags(owner_map: OwnerMap) -> OwnerMap | None:
+        if rows != 0 or owner_map.sequence != EXAMPLES:
+            return None
+        owners, starts = on_one_device(to_grid(owner_map, call.input.shape, [0]), offsets)
+        places = torch.arange(len(owners), device=owners.device)
+        # Slot 0 is for ids before the first bag, and the last for those after `include_last_offset`.
+        slots = torch.searchsorted(starts.long().contiguous(), places, right=True)
+        bags = scattered(owners, slots, len(starts) + 1)[1 : len(out) + 1]
+        return from_grid(EXAMPLES, bags[:, None])
+
+    flat = None if offsets is None else into_bags
+    links: list[Link] = [(t, (rows, CONTRACTED) if t.ndim == 2 else flat) for t in tensors]
     return [*links, (call.get(1, "weight"), None)]
 
 

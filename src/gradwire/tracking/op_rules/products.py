@@ -1,4 +1,4 @@
-"""Matrix products, `einsum` and attention."""
+"""Matrix products and `einsum`."""
 
 from typing import Any
 
@@ -134,22 +134,6 @@ def _cdist(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     ]
 
 
-def _attention(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
-    """Link the operands of scaled dot-product attention. `out` may be `None`."""
-    query, key, value = call.get(0, "query"), call.get(1, "key"), call.get(2, "value")
-    mask = call.get(3, "attn_mask")
-    ndim = max(query.ndim, key.ndim, value.ndim)
-    per_query = [query] if mask is None else [query, mask]
-    return [
-        *((t, (*range(ndim - t.ndim, ndim - 1), CONTRACTED)) for t in per_query),
-        *((t, (*range(ndim - t.ndim, ndim - 2), CONTRACTED, CONTRACTED)) for t in (key, value)),
-    ]
-
-
-def _drops_attention(call: Call) -> bool:
-    return bool(call.get(4, "dropout_p"))
-
-
 OPS = {
     "linear": OpSpec(_linear, by_shape=True, kernel=linear.parse_linear),
     **each("matmul mm", OpSpec(_matmul, by_shape=True, kernel=linear.parse_matmul)),
@@ -162,7 +146,4 @@ OPS = {
     "bilinear": OpSpec(_bilinear, by_shape=True),
     "einsum": OpSpec(_einsum, by_shape=True),
     "cdist": OpSpec(_cdist, by_shape=True),
-    "scaled_dot_product_attention": OpSpec(
-        _attention, by_shape=True, broadcasts=_attention, is_random=_drops_attention
-    ),
 }

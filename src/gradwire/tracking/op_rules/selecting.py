@@ -12,7 +12,7 @@ from torch import Tensor
 from gradwire.core.containers import index_of, op_tensors
 from gradwire.kernels import Call
 from gradwire.tracking.op_rules.rearranging import rearranged_after
-from gradwire.tracking.op_rules.spec import Link, OpSpec, PerResult, Rule, axes, each
+from gradwire.tracking.op_rules.spec import Kind, Link, OpSpec, PerResult, Rule, axes, each
 from gradwire.tracking.owner_map import NOBODY, OwnerMap, from_grid, on_one_device, to_grid
 from gradwire.tracking.tags import TagOf
 
@@ -148,7 +148,7 @@ _SPLITTING = "split split_with_sizes chunk tensor_split unsafe_chunk unsafe_spli
 OPS = {
     **each(_SPLITTING, OpSpec(_along_axes(_dim_at(2, 0), several=True))),
     **each("narrow select slice", OpSpec(_along_axes(_dim_at(1, 0)))),
-    **each("index_select take", OpSpec(_select_by_index)),
+    **each("index_select take", OpSpec(_select_by_index, Kind.GATHER)),
     **each("diagonal linalg_diagonal", OpSpec(_along_axes(_diagonal_axes))),
     **each("fft_fftshift fft_ifftshift", OpSpec(_along_axes(_dim_at(1)))),
     "masked_select": OpSpec(_along_axes(lambda call: None)),

@@ -25,7 +25,24 @@ def blended(dim: int) -> int:
     return -3 - dim
 
 
-Move = tuple[int, ...] | Callable[[OwnerMap], OwnerMap | None] | None
+class Conditional:
+    """A move that keeps examples apart only if a tensor's values allow it, as a mask's may.
+
+    Attributes:
+        examples: Returns the result's owners, and a bool tensor that says whether none are mixed.
+            That tensor is not read in the forward if it is on a device.
+        tokens: The move of token positions.
+    """
+
+    def __init__(
+        self,
+        examples: Callable[[OwnerMap], tuple[OwnerMap | None, Tensor]],
+        tokens: tuple[int, ...],
+    ) -> None:
+        self.examples, self.tokens = examples, tokens
+
+
+Move = tuple[int, ...] | Callable[[OwnerMap], OwnerMap | None] | Conditional | None
 """How an operand's entries reach the result.
 
 Usually a tuple with an item for each axis of the operand: the axis of the result that it becomes,
@@ -87,6 +104,8 @@ class Kind(Enum):
     """Copies its first operand without its gradient."""
     VIEW = auto()
     """Rearranges its first operand. In place, it changes the shape and writes nothing."""
+    GATHER = auto()
+    """Picks entries of its first operand by index."""
     PLACEMENT = auto()
     """Only puts values in place, so that its backward needs none of its operands."""
     RECURRENCE = auto()

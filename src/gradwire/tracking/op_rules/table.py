@@ -7,6 +7,7 @@ from typing import Any
 from gradwire.torch_compat.dynamo import trace_time_constant
 from gradwire.torch_compat.function_modes import operator_name
 from gradwire.tracking.op_rules import (
+    attention,
     batched,
     elementwise,
     indexing,
@@ -23,6 +24,7 @@ from gradwire.tracking.op_rules import (
 from gradwire.tracking.op_rules.spec import Kind, OpSpec
 
 _FAMILIES = (
+    attention,
     batched,
     elementwise,
     indexing,

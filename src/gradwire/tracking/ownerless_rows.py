@@ -1,0 +1,68 @@
+"""Rows without an example: gaps that ops leave, and the padding that the user has declared."""
+
+import torch
+from torch import Tensor
+
+from gradwire.tracking.deferred_checks import DeferredChecks
+from gradwire.tracking.owner_map import (
+    EXAMPLES,
+    NOBODY,
+    PADDING,
+    OwnerMap,
+    Shape,
+    along,
+    common_owner_along,
+    from_grid,
+    is_readable,
+    on_one_device,
+    to_grid,
+)
+from gradwire.tracking.tags import ExampleTag
+
+
+def with_gaps_filled(
+    owner_map: OwnerMap, shape: Shape, gathered_from: dict[int, OwnerMap], examples: int | None
+) -> OwnerMap:
+    """Give owners to the entries that were computed from no example, where their places tell.
+
+    Such an entry is a constant, which any one example may have. If another example comes to read
+    it, that is refused as mixing.
+    """
+    ids = owner_map.ids
+    if ids is None or (is_readable(ids) and not bool((ids == NOBODY).any())):
+        return owner_map
+    grid = to_grid(owner_map, shape)
+    if len(owner_map.dims) <= 1 and len(shape):
+        dim = owner_map.dims[0] if owner_map.dims else 0
+        # Rows go back to where they were gathered from, as messages to a graph's nodes do, or each
+        # example has one, as with bags. A node without edges and an empty bag leave gaps.
+        known = [gathered_from[shape[dim]]] if shape[dim] in gathered_from else []
+        known += [along(EXAMPLES, dim, shape[dim])] if shape[dim] == examples else []
+        for other in known:
+            grid, full = on_one_device(grid, to_grid(other.on_dims((dim,)), shape))
+            grid = torch.where(((grid == full) | (grid == NOBODY)).all(), full, grid)
+    for d in owner_map.dims if is_readable(grid) else ():
+        common = common_owner_along(grid, [d])  # the one example in each row or column
+        if int(common.min()) >= NOBODY:
+            grid = torch.where(grid == NOBODY, common, grid)
+    return from_grid(owner_map.sequence, grid) or owner_map
+
+
+def refuse_gradient(operand: Tensor, tag: ExampleTag, op: str, checks: DeferredChecks) -> None:
+    """Have the backward check that an operand's padding gets no gradient, as under a mask."""
+    assert tag.examples is not None
+    is_padding = to_grid(tag.examples, operand.shape) == PADDING
+    if not operand.requires_grad or (is_readable(is_padding) and not is_padding.any()):
+        return
+    refusal = (
+        f"{op} combines padding (owner -1) with an example's rows, and the padding gets a "
+        "gradient that no weight applies to. Mask the padding there and in the loss, or give it "
+        "an owner."
+    )
+
+    def check(grad: Tensor | None) -> None:
+        if grad is not None:  # NaN does not count: it may be the padding's own, times zero
+            has_gradient = (grad.abs() > 0) & is_padding.to(grad.device, non_blocking=True)
+            checks.require(~has_gradient.any(), refusal)
+
+    operand.register_hook(check)
