@@ -144,7 +144,9 @@ def test_a_packed_language_model(family):
 
     def losses(m, use_cache=False):
         marked = gw.mark_examples(ids, 0, owners=owners)
-        return sum_by(owners, score(m(marked, position_ids=positions, use_cache=use_cache)[0][0]), 3)
+        return sum_by(
+            owners, score(m(marked, position_ids=positions, use_cache=use_cache)[0][0]), 3
+        )
 
     check_all(model, losses, 3, rtol=1e-5)
     with pytest.raises(gw.RoutingError, match="scaled_dot_product_attention"):
@@ -361,3 +363,19 @@ def test_owners_are_copied():
 def test_bad_lists(items, dim):
     with pytest.raises(gw.RoutingError, match="mark_examples"):
         gw.mark_examples(items, dim)
+
+
+def test_owners_of_a_tensor_inside_an_object():
+    class Graph:
+        x = gw.mark_examples(torch.randn(8, 4), 0, owners=ROWS)
+
+    class Reader(Pooled):
+        def forward(self, graph):
+            return super().forward(graph.x)
+
+    check_all(Reader(lambda h: _scatter(h, "sum")), lambda m: score(m(Graph())), 3)
+    leaky = Reader(lambda h: h.new_zeros(3, 4).index_add(0, ROWS.clamp(min=0), h))
+    with pytest.raises(gw.RoutingError, match="padding"):
+        check(leaky, lambda m: score(m(Graph())), 3)
+    with pytest.raises(gw.RoutingError, match=r"2 values.*owners"):
+        check(leaky, lambda m: score(m(Graph()))[:2], 2)

@@ -11,6 +11,7 @@ from gradwire.torch_compat.autograd import backward_id
 from gradwire.tracking.deferred_checks import DeferredChecks
 from gradwire.tracking.example_values import ExampleValues, broadcast_values
 from gradwire.tracking.owner_map import Shape, on_one_device
+from gradwire.tracking.ownerless_rows import refuse_padding_gradient
 from gradwire.tracking.tags import ExampleTag
 
 
@@ -72,6 +73,11 @@ class BatchWeights:
         if backward_id() != -1:  # no later op can confirm what the look-up has assumed
             self._checks.check_assumptions(in_backward=True)
         return weights
+
+    def check_padding(self, tag: ExampleTag, grad: Tensor) -> None:
+        """Refuse a gradient that padding has from an example, since padding has no weight."""
+        if self._checks.padding_read_by and any(g.values.ndim for g in self.weights.values()):
+            refuse_padding_gradient(tag, grad, self._checks)
 
     def may_teach(self, region: int, tag: ExampleTag, shape: Shape, reader: str) -> Tensor:
         """Return which entries of an op's input may teach a region: by token, if it has tokens."""

@@ -122,6 +122,7 @@ class WeightedSum(RowReduction):
             self.set_weights(weights)
 
     def reduce_kernel(self, use: KernelUse, x: Tensor, grad: Tensor) -> Grads:
+        self.weights.check_padding(use.tag, grad)
         shape = grad.shape
         row_dims = use.kernel.row_dims(len(shape))
         # Most uses have an interned tag, which is quickest to find by its `id`.
@@ -154,6 +155,7 @@ class WeightedSum(RowReduction):
     def _weigh(
         self, grad: Tensor, region: int, tag: ExampleTag, partition: Partition, op: str
     ) -> Tensor:
+        self.weights.check_padding(tag, grad)
         key = (region, tag, grad.shape, grad.device)
         weights = self._entry_weights.get(key) if (is_regular := tag.is_regular()) else None
         if weights is None:

@@ -21,9 +21,13 @@ class Assumption(NamedTuple):
 
 
 class DeferredChecks:
-    """One batch's open assumptions, and its checks whose result is still on a device."""
+    """One batch's open assumptions, and its checks whose result is still on a device.
+
+    `padding_read_by` is the first op that may have put padding into an example's rows, if any.
+    """
 
     def __init__(self) -> None:
+        self.padding_read_by = ""
         # Tuples, since Dynamo replays an assignment more reliably than a change to a set.
         self._assumptions: tuple[Assumption, ...] = ()
         self._confirmed: tuple[str | int, ...] = ()

@@ -89,7 +89,7 @@ class BatchSizes:
             if shape[0] < self.at_least:
                 raise RoutingError(
                     f"{label} was given shape {tuple(shape)}, but gw.mark_examples got owners up "
-                    f"to {self.at_least - 1}. Number the examples from 0, and give a value for each."
+                    f"to {self.at_least - 1}. Number the examples from 0, with a value for each."
                 )
             is_compared = False
             for examples, of, tokens in self.inputs:
@@ -149,6 +149,10 @@ def broadcast_values(
         "examples share them, pass them through the layer in a call of their own."
     )
     index = [_owners(tag.examples, shape, refusal, checks)]
+    if ids is not None or size > len(values):  # owners that were stated for no input of a call
+        too_few = f"{given.label} has {len(values)} values, too few for gw.mark_examples' owners."
+        checks.require((index[0] < len(values)).all(), too_few)
+        index[0] = index[0].clamp(max=len(values) - 1)
     if values.ndim == 2:
         refusal = (
             f"{reader} does not act on the weighted tokens one position at a time: it reads "

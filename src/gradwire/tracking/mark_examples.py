@@ -111,7 +111,11 @@ def _mark_items(items: Any, dim: int | None, tokens: object, owners: object) -> 
     for item in items:
         if not isinstance(item, Tensor):
             raise bad_argument(item, "Each item for mark_examples", "a tensor", RoutingError)
-    if dim == 0 and not torch.compiler.is_dynamo_compiling() and len({*map(id, items)}) < len(items):
+    if (
+        dim == 0
+        and not torch.compiler.is_dynamo_compiling()
+        and len({*map(id, items)}) < len(items)
+    ):
         raise RoutingError("One tensor stands for two examples in mark_examples' list. Clone it.")
     marked = [
         _mark(item, SHARED if dim is None else ExampleTag(_item_of(n, len(items))))

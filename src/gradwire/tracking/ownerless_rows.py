@@ -48,21 +48,23 @@ def with_gaps_filled(
     return from_grid(owner_map.sequence, grid) or owner_map
 
 
-def refuse_gradient(operand: Tensor, tag: ExampleTag, op: str, checks: DeferredChecks) -> None:
-    """Have the backward check that an operand's padding gets no gradient, as under a mask."""
-    assert tag.examples is not None
-    is_padding = to_grid(tag.examples, operand.shape) == PADDING
-    if not operand.requires_grad or (is_readable(is_padding) and not is_padding.any()):
+def may_have_padding(owner_map: OwnerMap) -> bool:
+    """Whether a map has padding, or may have some where that cannot be read."""
+    ids = owner_map.ids
+    return ids is not None and (not is_readable(ids) or bool((ids == PADDING).any()))
+
+
+def refuse_padding_gradient(tag: ExampleTag, grad: Tensor, checks: DeferredChecks) -> None:
+    """Refuse a gradient in a use's padding, which has gone into some example's rows.
+
+    If a mask has kept it out, there is none. Otherwise it is part of that example's, and leaving
+    it out would be wrong.
+    """
+    if tag.examples is None or not may_have_padding(tag.examples):
         return
-    refusal = (
-        f"{op} combines padding (owner -1) with an example's rows, and the padding gets a "
-        "gradient that no weight applies to. Mask the padding there and in the loss, or give it "
-        "an owner."
+    is_padding = (to_grid(tag.examples, grad.shape) == PADDING).to(grad.device, non_blocking=True)
+    checks.require(
+        ~((grad.abs() > 0) & is_padding).any(),  # NaN may be the padding's own, times zero
+        f"{checks.padding_read_by} combines padding (owner -1) with an example's rows, and the "
+        "padding gets a gradient. Mask it there and in the loss, or give it an owner.",
     )
-
-    def check(grad: Tensor | None) -> None:
-        if grad is not None:  # NaN does not count: it may be the padding's own, times zero
-            has_gradient = (grad.abs() > 0) & is_padding.to(grad.device, non_blocking=True)
-            checks.require(~has_gradient.any(), refusal)
-
-    operand.register_hook(check)

@@ -47,8 +47,8 @@ class PropagationContext(Protocol):
     def check_apart(self, condition: Tensor, op: str) -> None:
         """Refuse the batch later unless a condition, which cannot be read now, holds."""
 
-    def check_padding(self, operand: Tensor, tag: ExampleTag, op: str) -> None:
-        """Refuse a gradient for the padding of an operand, which may have reached an example."""
+    def note_combined(self, owner_map: OwnerMap, op: str) -> None:
+        """Note that an operand's padding, if it has any, may have reached an example's rows."""
 
 
 def propagate(
@@ -117,9 +117,10 @@ def propagate(
             # A sum over the examples that meets them again, as in `x - x.mean(0)`, mixes them.
             kind = UNKNOWN if own_fault.kind == UNKNOWN else MIXED
             fault = _worse(fault, Fault(kind, own_fault.op, own_reaches))
-    for tensor, move, tag in certain if examples is not None else ():
-        if _may_combine_rows(tag.examples, move, examples, len(links)):
-            context.check_padding(tensor, tag, op)
+    for _, move, tag in certain:
+        own = tag.examples if tag.reaches_parameter and examples is not None else None
+        if own is not None and _may_combine_rows(own, move, examples, len(links)):
+            context.note_combined(own, op)
     if certain and examples is None and 0 in tuple(shape):  # as `lstsq`'s residuals may be
         examples, fault = along(EXAMPLES, 0, 0), None
     if not certain and (fault is not None or examples is None):
@@ -144,9 +145,9 @@ def _carries_gradient(tensor: Tensor, tag: ExampleTag, context: PropagationConte
     return tag.reaches_parameter
 
 
-def _may_combine_rows(own: OwnerMap | None, move: Move, result: Any, operands: int) -> bool:
+def _may_combine_rows(own: OwnerMap, move: Move, result: Any, operands: int) -> bool:
     """Whether an operand's padding, if it has any, may have gone into a row that has an owner."""
-    if own is None or own.ids is None or own.ids is result.ids or isinstance(move, Conditional):
+    if own.ids is None or own.ids is result.ids or isinstance(move, Conditional):
         return False
     return operands > 1 or isinstance(move, tuple)  # alone, a function only rearranges
 

@@ -13,7 +13,7 @@ from gradwire.kernels import Call, norms
 from gradwire.torch_compat.tensors import base_of
 from gradwire.tracking import inplace_writes, ownerless_rows
 from gradwire.tracking.op_rules.spec import Kind, Link, OpSpec, PerResult
-from gradwire.tracking.owner_map import SEVERAL, OwnerMap, Shape
+from gradwire.tracking.owner_map import SEVERAL, OwnerMap, Shape, is_readable
 from gradwire.tracking.propagate import propagate
 from gradwire.tracking.state import BatchState, ForwardState
 from gradwire.tracking.tag_store import TagStore, TracedTagStore
@@ -82,15 +82,19 @@ class ExampleTracker(ABC):
         if self.forward.in_model and not self.batch.model.allow_mixing:
             self.batch.checks.require(condition, f"{op} mixes examples. {MIXING_ADVICE}")
 
-    def check_padding(self, operand: Tensor, tag: ExampleTag, op: str) -> None:
-        """Refuse a gradient for the padding of an operand, which may have reached an example."""
-        is_checked = self.forward.in_model and not self.batch.model.allow_mixing
-        if is_checked and self.batch.sizes.has_padding and tag.reaches_parameter:
-            ownerless_rows.refuse_gradient(operand, tag, op, self.batch.checks)
+    def note_combined(self, owner_map: OwnerMap, op: str) -> None:
+        """Note that an operand's padding, if it has any, may have reached an example's rows."""
+        batch = self.batch
+        is_checked = batch.sizes.has_padding and not batch.model.allow_mixing
+        if is_checked and self.forward.in_model and ownerless_rows.may_have_padding(owner_map):
+            batch.checks.padding_read_by = batch.checks.padding_read_by or op
 
     def fill_gaps(self, owner_map: OwnerMap, shape: Shape) -> OwnerMap:
         """Give owners to the rows that were computed from no example, where their places tell."""
-        size = self.batch.sizes.examples()
+        sizes, ids = self.batch.sizes, owner_map.ids
+        if ids is not None and is_readable(ids) and not sizes.has_padding:
+            sizes.has_padding = ownerless_rows.may_have_padding(owner_map)  # if not in an input
+        size = sizes.examples()
         return ownerless_rows.with_gaps_filled(owner_map, shape, self.batch.gathered_from, size)
 
     def refuse_batch_statistics(self, call: Call, silence_varies: Callable[[], bool]) -> None:

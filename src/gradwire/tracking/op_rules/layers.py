@@ -18,7 +18,14 @@ from gradwire.tracking.op_rules.spec import (
     each,
     with_other_operands,
 )
-from gradwire.tracking.owner_map import EXAMPLES, OwnerMap, from_grid, on_one_device, scattered, to_grid
+from gradwire.tracking.owner_map import (
+    EXAMPLES,
+    OwnerMap,
+    from_grid,
+    on_one_device,
+    scattered,
+    to_grid,
+)
 from gradwire.tracking.tags import TagOf
 
 
@@ -123,7 +130,7 @@ def _bag(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
             return None
         owners, starts = on_one_device(to_grid(owner_map, call.input.shape, [0]), offsets)
         places = torch.arange(len(owners), device=owners.device)
-        # Slot 0 is for ids before the first bag, and the last for those after `include_last_offset`.
+        # The first and the last slot are for ids that lie outside every bag.
         slots = torch.searchsorted(starts.long().contiguous(), places, right=True)
         bags = scattered(owners, slots, len(starts) + 1)[1 : len(out) + 1]
         return from_grid(EXAMPLES, bags[:, None])
