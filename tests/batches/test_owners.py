@@ -5,12 +5,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from tests.routing.reference import (
     assert_same,
     check,
     check_silence,
+    compiled_routing,
     gradients,
     plain_gradients,
     score,
@@ -379,3 +381,21 @@ def test_owners_of_a_tensor_inside_an_object():
         check(leaky, lambda m: score(m(Graph())), 3)
     with pytest.raises(gw.RoutingError, match=r"2 values.*owners"):
         check(leaky, lambda m: score(m(Graph()))[:2], 2)
+
+
+@pytest.mark.slow
+@compiled_routing
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_compiled_documents(checkpointed):
+    class Block(Attention):
+        def forward(self, x, mask):
+            run = super().forward
+            return checkpoint(run, x, mask, use_reentrant=False) if checkpointed else run(x, mask)
+
+    model, mask = Block(), same_document(DOCUMENTS)
+    losses = document_losses(torch.randn(2, 8, 4), mask)
+    compiled = torch.compile(model, backend="aot_eager")
+    check(model, losses, 4, run=compiled)
+    _one_leak(mask, 3, 2)
+    with pytest.raises(gw.RoutingError, match="scaled_dot_product_attention"):
+        check(model, losses, 4, run=compiled)

@@ -175,6 +175,7 @@ class Batch:
                 self._silenced = silenced
                 mode.unseen(self._check_can_be_silenced)
             for tensor, tag in list(MARKED_AHEAD.items()) if MARKED_AHEAD else ():
+                self._state.sizes.add_possible(tag)
                 if mode.tags.get(tensor) is None:
                     mode.tags.set(tensor, tag)
             if self._sequences:

@@ -31,6 +31,7 @@ class DeferredChecks:
         # Tuples, since Dynamo replays an assignment more reliably than a change to a set.
         self._assumptions: tuple[Assumption, ...] = ()
         self._confirmed: tuple[str | int, ...] = ()
+        self._from_graphs: tuple[tuple[Tensor, str], ...] = ()
         self._on_device: list[tuple[Tensor, str]] = []
 
     def assume(self, key: str | int, refusal: str, for_gradients: bool = False) -> None:
@@ -67,9 +68,19 @@ class DeferredChecks:
         elif not condition:
             raise RoutingError(refusal)
 
+    def require_from_graph(self, condition: Tensor, refusal: str) -> None:
+        """Do `require` for a condition that only the forward knows, also in a compiled graph."""
+        if torch.compiler.is_dynamo_compiling():
+            self._from_graphs += ((condition, refusal),)
+        else:
+            self.require(condition, refusal)
+
     def begin_backward(self) -> None:
         """Check the assumptions, and have the conditions read when the running backward ends."""
         self.check_assumptions(in_backward=True)
+        from_graphs, self._from_graphs = self._from_graphs, ()
+        for condition, refusal in from_graphs:
+            self.require(condition, refusal)
         if self._on_device:
             after_backward(self._read_conditions)
 

@@ -16,6 +16,7 @@ from gradwire.tracking.owner_map import (
     on_one_device,
     to_grid,
 )
+from gradwire.tracking.ownerless_rows import may_have_padding
 from gradwire.tracking.tags import EARLIER_BATCH, MARK_ADVICE, ExampleTag
 
 NO_TOKENS = -1
@@ -41,7 +42,8 @@ class BatchSizes:
         """`(examples, sequence, tokens)` for each different input."""
         self.at_least = 0
         """The number of examples that stated owners need. Further ones may have no rows."""
-        self.has_padding = False
+        self.has_owners = self.has_padding = False
+        """Whether any tensor that the batch may read has stated owners, and padding among them."""
         self.values: tuple[ExampleValues, ...] = ()
         self._checked: tuple[object, object] = (None, None)
 
@@ -56,19 +58,19 @@ class BatchSizes:
             return
         _, dims, _, size, ids = tag.examples
         if ids is not None and (dims or size == 1):  # and not an item of a list; see `_item_of`
-            self._add_owners(ids)
+            self.add_possible(tag)
+            if is_readable(ids):
+                self.at_least, self._checked = max(self.at_least, int(ids.max()) + 1), (None, None)
         elif tag.tokens:
             self.add_input(size, tag.tokens[0].sequence, tag.tokens[0].size)
         else:
             self.add_input(size, EXAMPLES, NO_TOKENS)
 
-    def _add_owners(self, ids: Tensor) -> None:
-        if not is_readable(ids):
-            self.has_padding = True  # for all that is known
-            return
-        lowest, highest = map(int, ids.aminmax())
-        self.has_padding |= lowest == PADDING
-        self.at_least, self._checked = max(self.at_least, highest + 1), (None, None)
+    def add_possible(self, tag: object) -> None:
+        """Note a tensor that the user has marked, and that the batch may or may not read."""
+        if isinstance(tag, ExampleTag) and tag.examples and tag.examples.ids is not None:
+            self.has_owners = True
+            self.has_padding = self.has_padding or may_have_padding(tag.examples)
 
     def examples(self) -> int | None:
         """Return the number of examples, if an input or some values have shown it."""

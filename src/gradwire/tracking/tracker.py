@@ -74,13 +74,15 @@ class ExampleTracker(ABC):
     def check_owners(self, owner_map: OwnerMap, op: str) -> None:
         """Have the batch refuse an op that gave an entry several owners on a device."""
         ids = owner_map.ids
-        if ids is not None and not ids.is_cpu:  # `from_grid` has checked host ids
+        if ids is None or is_readable(ids):  # `from_grid` has checked those
+            return
+        if not ids.is_cpu or self.batch.sizes.has_owners:
             self.check_apart((ids != SEVERAL).all(), op)
 
     def check_apart(self, condition: Tensor, op: str) -> None:
         """Have the batch refuse an op that mixes examples unless a condition holds."""
         if self.forward.in_model and not self.batch.model.allow_mixing:
-            self.batch.checks.require(condition, f"{op} mixes examples. {MIXING_ADVICE}")
+            self.batch.checks.require_from_graph(condition, f"{op} mixes examples. {MIXING_ADVICE}")
 
     def note_combined(self, owner_map: OwnerMap, op: str) -> None:
         """Note that an operand's padding, if it has any, may have reached an example's rows."""
@@ -91,10 +93,7 @@ class ExampleTracker(ABC):
 
     def fill_gaps(self, owner_map: OwnerMap, shape: Shape) -> OwnerMap:
         """Give owners to the rows that were computed from no example, where their places tell."""
-        sizes, ids = self.batch.sizes, owner_map.ids
-        if ids is not None and is_readable(ids) and not sizes.has_padding:
-            sizes.has_padding = ownerless_rows.may_have_padding(owner_map)  # if not in an input
-        size = sizes.examples()
+        size = self.batch.sizes.examples()
         return ownerless_rows.with_gaps_filled(owner_map, shape, self.batch.gathered_from, size)
 
     def refuse_batch_statistics(self, call: Call, silence_varies: Callable[[], bool]) -> None:
