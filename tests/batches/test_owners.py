@@ -346,7 +346,7 @@ def test_a_list_that_was_not_marked():
 )
 def test_bad_owners_raise_at_the_call(dim, owners, message):
     router = gw.route(nn.Linear(4, 1), {"r": gw.REST})
-    with router.batch({"r": [1, 0]}), pytest.raises(gw.RoutingError, match=message):
+    with pytest.raises(gw.RoutingError, match=message), router.batch({"r": [1, 0]}):
         gw.mark_examples(torch.ones(3, 4), dim, owners=owners)
 
 
