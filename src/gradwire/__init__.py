@@ -39,8 +39,11 @@ __all__ = [
     "backward",
     "capture",
     "complement",
+    "cut",
     "entries",
+    "experts",
     "freeze",
+    "grow",
     "heads",
     "hidden_units",
     "in_features",
@@ -104,6 +107,7 @@ if TYPE_CHECKING:
         MLPLayout,
         complement,
         entries,
+        experts,
         heads,
         hidden_units,
         in_features,
@@ -113,6 +117,7 @@ if TYPE_CHECKING:
         select,
         top_entries,
     )
+    from gradwire.surgery import cut, grow
     from gradwire.watching import Finding, Report, Watcher, watch
 
 else:
@@ -130,6 +135,7 @@ else:
                 "per_loss",
                 "watching",
                 "region_files",
+                "surgery",
             ):
                 package = import_module(f"gradwire.{part}")
                 if name in package.__all__:

@@ -66,6 +66,11 @@ class _CopyCleaner:
         )
 
 
+def is_patched(module: nn.Module) -> bool:
+    """Whether any handle has set an attribute of this module."""
+    return _CLEANER in vars(module)
+
+
 def set_attribute(module: nn.Module, name: str, value: object) -> Undo:
     """Set an instance attribute. Setting the same object again only raises a count."""
     return _hide_from_copies(module, name, replace(module, name, lambda _: value, id(value)))

@@ -1,6 +1,7 @@
 """Resolve a `where` argument to modules, and a region to parameter entries."""
 
 from gradwire.selection.blocks import heads, hidden_units
+from gradwire.selection.mixtures import experts
 from gradwire.selection.features import in_features, out_features
 from gradwire.selection.known_layouts import register_layout
 from gradwire.selection.layouts import AttentionLayout, MLPLayout
@@ -18,6 +19,7 @@ __all__ = [
     "Where",
     "complement",
     "entries",
+    "experts",
     "heads",
     "hidden_units",
     "in_features",

@@ -55,7 +55,7 @@ class FeatureAxis:
             )
 
 
-def class_names(module: nn.Module) -> list[str]:
+def class_names(module: object) -> list[str]:
     """Name the module's class and its bases as `library.Class`, without importing the library."""
     return [f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(module).__mro__]
 

@@ -1,21 +1,19 @@
 """The layouts that are known by a block's class or its layers' names, or that users register."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from torch import nn
 
 from gradwire.core.arguments import brief
 from gradwire.core.errors import SelectionError
 from gradwire.core.handles import Handle
-from gradwire.core.names import named_modules
-from gradwire.selection.features import class_names, is_projection
-from gradwire.selection.layouts import AttentionLayout, MLPLayout
+from gradwire.selection.features import class_names
+from gradwire.selection.layouts import AttentionLayout, Layout, MLPLayout
+from gradwire.selection.named_layouts import attention_layout, by_names
 from gradwire.selection.traced_layouts import contradicts
 
-Layout: TypeAlias = MLPLayout | AttentionLayout
 LayoutSource: TypeAlias = Layout | Callable[[Any], Layout | None]
-L = TypeVar("L", MLPLayout, AttentionLayout)
 
 
 def _multihead(block: nn.MultiheadAttention) -> AttentionLayout:
@@ -43,60 +41,48 @@ _TIMM_HOMES = (
     "timm.models.vision_transformer",
     "timm.models.swin_transformer",
 )
-_EXPERTS = MLPLayout("gate_up_proj", "down_proj", fused=2)
 
-# A fused projection's shape does not show its layout, so these go by `library.Class`.
-_FUSED: dict[str, LayoutSource] = {
+
+def _gpt_bigcode(block: Any) -> AttentionLayout | None:
+    layout = AttentionLayout({"c_attn": "qkv"}, "c_proj", block.num_heads, interleaved=True)
+    return None if block.is_cross_attention else layout
+
+
+def _deberta(block: Any) -> AttentionLayout | None:
+    into = {"in_proj": "qkv", "q_bias": "q", "v_bias": "v", "pos_proj": "k", "pos_q_proj": "q"}
+    if getattr(block.self, "head_logits_proj", None) is not None:  # it mixes the heads
+        return None
+    into = {f"self.{name}": part for name, part in into.items() if hasattr(block.self, name)}
+    return AttentionLayout(into, "output.dense", block.self.num_attention_heads, interleaved=True)
+
+
+def _led(block: nn.Module) -> AttentionLayout | None:
+    paths = [f"longformer_self_attn.{name}" for name in ("query", "key", "value")]
+    return next(attention_layout(block, (*paths, "output")), None)
+
+
+def _bottleneck(block: nn.Module) -> MLPLayout | None:
+    is_resnet = any(kind.__module__.endswith(".models.resnet") for kind in type(block).__mro__)
+    return MLPLayout("conv1", "conv3", through="conv2") if is_resnet else None
+
+
+# Neither names nor shapes show these layouts, so they go by `library.Class`.
+_BY_CLASS: dict[str, LayoutSource] = {
     "torch.MultiheadAttention": _multihead,
     "transformers.GPT2Attention": _gpt2,
-    "transformers.GPTNeoXAttention": lambda block: AttentionLayout(
-        {"query_key_value": "qkv"}, "dense", block.config.num_attention_heads, interleaved=True
+    "transformers.GPTBigCodeAttention": _gpt_bigcode,
+    "transformers.CodeGenAttention": lambda block: AttentionLayout(
+        {"qkv_proj": "qvk"}, "out_proj", block.num_attention_heads, shards=4
     ),
-    "transformers.Phi3Attention": lambda block: AttentionLayout(
-        {"qkv_proj": "qkv"}, "o_proj", block.config.num_attention_heads
-    ),
-    "transformers.Phi3MLP": MLPLayout("gate_up_proj", "down_proj", fused=2),
-    "transformers.BloomAttention": lambda block: AttentionLayout(
-        {"query_key_value": "qkv"}, "dense", block.num_heads, interleaved=True
-    ),
-    "transformers.ModernBertAttention": lambda block: AttentionLayout(
-        {"Wqkv": "qkv"}, "Wo", block.config.num_attention_heads
-    ),
-    "transformers.ModernBertMLP": MLPLayout("Wi", "Wo", fused=2),
-    "transformers.MixtralExperts": _EXPERTS,
-    "transformers.MixtralSparseMoeBlock": MLPLayout(
-        "experts.gate_up_proj", "experts.down_proj", fused=2
-    ),
+    "transformers.DebertaAttention": _deberta,
+    "transformers.LEDEncoderAttention": _led,
+    "transformers.JetMoeMoE": MLPLayout("input_linear.weight", "output_linear.weight", fused=2),
+    "torchvision.Bottleneck": _bottleneck,
+    "timm.Bottleneck": _bottleneck,
     "timm.Attention": _timm,
     "timm.WindowAttention": _timm,
     "timm.GluMlp": MLPLayout("fc1", "fc2", fused=2),
 }
-
-# Separate projections are known by their usual names, in any class. The last is the output layer.
-_MLP_NAMES = (
-    ("gate_proj", "up_proj", "down_proj"),
-    ("fc1", "fc2"),
-    ("fc1_g", "fc1_x", "fc2"),
-    ("fc_in", "fc_out"),
-    ("linear1", "linear2"),
-    ("lin1", "lin2"),
-    ("c_fc", "c_proj"),
-    ("dense_h_to_4h", "dense_4h_to_h"),
-    ("wi", "wo"),
-    ("wi_0", "wi_1", "wo"),
-    ("intermediate.dense", "output.dense"),
-)
-_ATTENTION_NAMES = (
-    ("q_proj", "k_proj", "v_proj", "o_proj"),
-    ("q_proj", "k_proj", "v_proj", "out_proj"),
-    ("q_proj", "k_proj", "v_proj", "dense"),
-    ("q_lin", "k_lin", "v_lin", "out_lin"),
-    ("q", "k", "v", "o"),
-    ("wq", "wk", "wv", "wo"),
-    ("self.query", "self.key", "self.value", "output.dense"),
-    ("attention.query", "attention.key", "attention.value", "output.dense"),
-)
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 
 _registered: list[tuple[type[nn.Module], LayoutSource]] = []
 
@@ -129,14 +115,14 @@ def register_layout(kind: type[nn.Module], layout: LayoutSource) -> Handle:
     return _LayoutRegistration((kind, layout))
 
 
-def lookup(block: nn.Module, sort: type[L]) -> L | None:
+def lookup(block: nn.Module, sort: type[Layout]) -> Layout | None:
     """Return the block's layout of the class `sort`, if one is registered or built in."""
     rows = [entry for kind, entry in reversed(_registered) if isinstance(block, kind)]
-    rows += [_FUSED[kind] for kind in class_names(block) if kind in _FUSED]
+    rows += [_BY_CLASS[kind] for kind in class_names(block) if kind in _BY_CLASS]
     for row in rows:
         if isinstance(layout := _ask_for_layout(row, block) if callable(row) else row, sort):
             return layout
-    for layout in _by_names(block):
+    for layout in by_names(block):
         if isinstance(layout, sort) and not _misnamed(block, layout):
             return layout
     return None
@@ -162,30 +148,3 @@ def _misnamed(block: nn.Module, layout: Layout) -> bool:
     """Whether a user's own block has the usual layer names, but connects them differently."""
     customary = class_names(block)[0].startswith(("torch.Transformer", "transformers.", "timm."))
     return isinstance(layout, MLPLayout) and not customary and contradicts(block, layout)
-
-
-def _by_names(block: nn.Module) -> Iterator[Layout]:
-    layers = {name: m for name, m in named_modules(block) if is_projection(m)}
-    direct = {name for name in layers if "." not in name}
-
-    def fits(paths: tuple[str, ...]) -> bool:
-        # With a further layer, such as an `fc3`, these may not be the whole block.
-        return direct <= set(paths) <= layers.keys()
-
-    for paths in filter(fits, _MLP_NAMES):
-        yield MLPLayout(paths[:-1], paths[-1])
-    for paths in filter(fits, _ATTENTION_NAMES):
-        owner = block.get_submodule(paths[0].rpartition(".")[0])
-        # Any other parameter could mix the heads, unless it has one entry for each, as sinks do.
-        if (count := _head_count(owner, layers[paths[0]])) and all(
-            parameter.shape == (count,) for parameter in owner.parameters(recurse=False)
-        ):
-            yield AttentionLayout(dict(zip(paths[:3], "qkv", strict=True)), paths[3], count)
-
-
-def _head_count(owner: nn.Module, query: nn.Module) -> int | None:
-    for name in _HEAD_COUNTS:
-        if isinstance(count := getattr(owner, name, None), int):
-            return count
-    size, width = getattr(owner, "head_dim", None), getattr(query, "out_features", None)
-    return width // size if isinstance(size, int) and isinstance(width, int) else None

@@ -1,6 +1,7 @@
 """Find an MLP's layout by tracing its `forward` with `torch.fx`, when names do not show it."""
 
 import copy
+import operator
 
 from torch import fx, nn
 
@@ -27,7 +28,7 @@ class _LayerTracer(fx.Tracer):
         return is_projection(m) or is_norm(m) or super().is_leaf_module(m, module_qualified_name)
 
 
-def _copy_without_hooks(module: nn.Module) -> nn.Module:
+def copy_without_hooks(module: nn.Module) -> nn.Module:
     """Copy a tree of modules without its hooks, so that tracing leaves the user's as it was."""
     twin = object.__new__(type(module))
     for key, value in nn.Module.__getstate__(module).items():
@@ -35,13 +36,13 @@ def _copy_without_hooks(module: nn.Module) -> nn.Module:
             vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
     vars(twin).update({key: value for key, value in vars(nn.Module()).items() if "hook" in key})
     for key, child in own_children(module).items():
-        own_children(twin)[key] = None if child is None else _copy_without_hooks(unwrap(child))
+        own_children(twin)[key] = None if child is None else copy_without_hooks(unwrap(child))
     return twin
 
 
 def _trace(block: nn.Module) -> fx.Graph | None:
     try:
-        return _LayerTracer().trace(_copy_without_hooks(block))
+        return _LayerTracer().trace(copy_without_hooks(block))
     except Exception:  # a forward that depends on its data cannot be read this way
         return None
 
@@ -73,8 +74,28 @@ def contradicts(block: nn.Module, layout: MLPLayout) -> bool:
         return False
     writers = {node for node in layers if node.target in layout.paths()} & upstream[reader]
     between = [node for node in upstream[reader] - writers if upstream[node] & writers]
-    is_moved = any(node in layers or _op_name(node, modules) in _ACROSS_UNITS for node in between)
+    across = _ACROSS_UNITS - ({"chunk", "glu", "split"} if layout.fused > 1 else set())
+    is_moved = any(node in layers or _op_name(node, modules) in across for node in between)
     return is_moved or {node.target for node in writers} != set(layout.paths())
+
+
+def modules_between(block: nn.Module, layout: MLPLayout) -> list[str] | None:
+    """Name the modules that the units pass through, or return `None` if no trace shows that."""
+    upstream = _upstream(graph) if (graph := _trace(block)) else {}
+    called = [node for node in upstream if node.op == "call_module"]
+    writers = {node for node in called if node.target in layout.paths()}
+    if (reader := next((node for node in called if node.target == layout.out_of), None)) is None:
+        return None
+    return [str(n.target) for n in called if n in upstream[reader] and upstream[n] & writers]
+
+
+def _halves_last_axis(node: fx.Node, modules: dict[str, nn.Module]) -> bool:
+    """Whether the node is `chunk(2, -1)` of a value that nothing else reads."""
+    if node.op == "call_module" or _op_name(node, modules) != "chunk":
+        return False
+    given = dict(zip(("input", "chunks", "dim"), node.args, strict=False)) | node.kwargs
+    is_alone = len(node.all_input_nodes[0].users) == 1
+    return is_alone and (given.get("chunks"), given.get("dim")) == (2, -1)
 
 
 def _is_depthwise(layer: nn.Module) -> bool:
@@ -92,7 +113,17 @@ def traced_layout(block: nn.Module) -> MLPLayout | None:
     if len({node.target for node in layers}) < len(layers):
         return None
 
+    # A fused gate: a linear layer whose output is at once cut into a gate and a value.
+    halved = {
+        user: node
+        for node in layers
+        for user in node.users
+        if _halves_last_axis(user, modules) and all(p.ndim <= 2 for p in called[node].parameters())
+    }
+
     def unitwise(node: fx.Node) -> bool:
+        if node in halved or (node.target is operator.getitem and node.args[0] in halved):
+            return True
         return (node in called and is_norm(called[node])) or _op_name(node, modules) in _UNITWISE
 
     # For each value that is an elementwise function of layers' outputs alone: those layers.
@@ -122,4 +153,6 @@ def traced_layout(block: nn.Module) -> MLPLayout | None:
     hidden = {node for node, origin in sources.items() if origin & writers}
     if any(user not in hidden and user is not reader for node in hidden for user in node.users):
         return None
-    return MLPLayout([str(node.target) for node in layers if node in writers], str(reader.target))
+    fused = {2 if node in halved.values() else 1 for node in writers}
+    into = [str(node.target) for node in layers if node in writers]
+    return MLPLayout(into, str(reader.target), fused.pop()) if len(fused) == 1 else None
