@@ -63,6 +63,7 @@ __all__ = [
     "route",
     "rules",
     "save_region",
+    "scale_updates",
     "select",
     "straight_through",
     "tap",
@@ -87,7 +88,7 @@ if TYPE_CHECKING:
         straight_through,
         tap,
     )
-    from gradwire.holding import Hold, ablate, freeze, prune
+    from gradwire.holding import Hold, ablate, freeze, prune, scale_updates
     from gradwire.per_loss.backward import backward
     from gradwire.region_files import load_region, save_region
     from gradwire.routing import (

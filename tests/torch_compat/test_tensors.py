@@ -11,6 +11,7 @@ from gradwire.torch_compat.tensors import (
     alias_of,
     allow_in_place,
     base_of,
+    has_gradient_hooks,
     has_own_dispatch,
     is_from_one_view_write,
     is_func_wrapped,
@@ -154,3 +155,12 @@ def test_muted_hooks_come_back_unless_they_were_removed():
         assert torch.autograd.grad(leaf * 1, leaf)[0] == 1
         removed.remove()
     assert torch.autograd.grad(leaf * 1, leaf)[0] == 2
+
+
+@pytest.mark.parametrize("method", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_gradient_hooks_are_seen_until_removed(method):
+    leaf = torch.ones((), requires_grad=True)
+    assert not has_gradient_hooks(leaf)
+    with getattr(leaf, method)(lambda _: None):
+        assert has_gradient_hooks(leaf)
+    assert not has_gradient_hooks(leaf)

@@ -35,8 +35,28 @@ def _complete_state(optimizer: Optimizer) -> None:
         initialize_state(optimizer)
 
 
+class _ScaledUpdate:
+    """Scales what has been added to some entries since it was made, on its first call only."""
+
+    def __init__(self, parameter: Tensor, mask: EntryMask, factor: float) -> None:
+        self._parameter, self._mask, self._factor = parameter, mask, factor
+        self._old = entries.copy(parameter, mask)
+        self._scaled: Tensor | None = None
+        self._is_done = False
+
+    def __call__(self) -> None:
+        if self._is_done:
+            return
+        if self._scaled is None:  # kept, so that a write that is interrupted can be repeated
+            new = entries.copy(self._parameter, self._mask)
+            # An infinite entry that has not moved would become NaN.
+            self._scaled = new.where(new == self._old, self._old.lerp(new, self._factor))
+        entries.put_(self._parameter, self._mask, self._scaled)
+        self._is_done = True
+
+
 class GuardedStep:
-    """One call in which an optimizer moves parameters. Guards say what to `keep` and `zero`."""
+    """One call in which an optimizer moves parameters. Guards `keep`, `zero` or `scale` entries."""
 
     def __init__(self, optimizer: Optimizer, method: str = "step") -> None:
         self.optimizer, self.method = optimizer, method
@@ -60,6 +80,7 @@ class GuardedStep:
             for group in optimizer.param_groups
         )
         self._taken_grads: list[tuple[Tensor, Tensor]] = []
+        self._scalings: list[Callable[[], None]] = []
         self._undo_with_state: list[Callable[[], None]] = []
         self._undo_values: list[Callable[[], None]] = []
         self._zeros: list[tuple[Tensor, EntryMask]] = []
@@ -94,9 +115,18 @@ class GuardedStep:
         """Leave the entries at zero, whatever `keep` says of them."""
         self._zeros.append((parameter, mask))
 
+    def scale(self, parameter: Tensor, mask: EntryMask, factor: float) -> None:
+        """Multiply the entries' update by `factor`, unless they are kept or zeroed."""
+        if not factor:  # an update that is NaN must go too
+            self._undo_values.append(
+                partial(entries.put_, parameter, mask, entries.copy(parameter, mask))
+            )
+        elif not (self.skips_without_grad and parameter.grad is None):
+            self._scalings.append(_ScaledUpdate(parameter, mask, factor))
+
     def put_back(self) -> None:
         """Undo what has been done to the entries since they were named. It may be repeated."""
-        for undo in (*self._undo_with_state, *self._undo_values):
+        for undo in (*self._scalings, *self._undo_with_state, *self._undo_values):
             undo()
         for parameter, mask in self._zeros:
             entries.zero_(parameter, mask)
@@ -107,13 +137,14 @@ class GuardedStep:
     def restore(self) -> None:
         """Put the entries back, and only then drop their copies."""
         self.put_back()
+        self._scalings = []
         self._undo_with_state, self._undo_values, self._zeros, self._taken_grads = [], [], [], []
 
     def abandon(self) -> None:
         """Restore, some time after a step in which even restoring failed.
 
-        Entries kept with their optimizer state are left alone: unlike a hold, their guard does not
-        see a checkpoint being loaded, and restoring them could overwrite one.
+        Entries that are scaled, or kept with their optimizer state, are left alone: unlike a hold,
+        their guard does not see a checkpoint being loaded, and restoring them could overwrite one.
         """
-        self._undo_with_state = []
+        self._scalings, self._undo_with_state = [], []
         self.restore()

@@ -101,6 +101,11 @@ def clear_momentum(state: State, mask: EntryMask) -> None:
         first.masked_fill_(mask.mask().to(first.device), zero)
 
 
+def keeps_weights(state: State) -> bool:
+    """Whether the optimizer computes the parameter from weights of its own, as MADGRAD does."""
+    return any(key in state for key in (*_WEIGHT_COPIES, "x0", "master_param"))
+
+
 def match_weight_copies(state: State, parameter: Tensor, mask: EntryMask) -> None:
     """Give the optimizer's own copies of the entries the values that the parameter has now."""
     for key in _WEIGHT_COPIES:

@@ -2,5 +2,6 @@
 
 from gradwire.holding.hold import Hold, ablate, freeze, prune
 from gradwire.holding.registry import held
+from gradwire.holding.update_scaling import scale_updates
 
-__all__ = ["Hold", "ablate", "freeze", "held", "prune"]
+__all__ = ["Hold", "ablate", "freeze", "held", "prune", "scale_updates"]

@@ -1,10 +1,10 @@
 """Resolve a `where` argument to modules, and a region to parameter entries."""
 
 from gradwire.selection.blocks import heads, hidden_units
-from gradwire.selection.mixtures import experts
 from gradwire.selection.features import in_features, out_features
 from gradwire.selection.known_layouts import register_layout
 from gradwire.selection.layouts import AttentionLayout, MLPLayout
+from gradwire.selection.mixtures import experts
 from gradwire.selection.packed import masks
 from gradwire.selection.ranking import top_entries
 from gradwire.selection.regions import REST, Inventory, Region, complement, entries, resolve

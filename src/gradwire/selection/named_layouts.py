@@ -129,7 +129,7 @@ def _stacked_experts(block: nn.Module) -> Iterator[MLPLayout]:
     prefix = "experts" if own_children(block).get("experts") is not None else ""
     experts = block.get_submodule(prefix)
     shapes = {name: p.shape for name, p in experts.named_parameters(recurse=False)}
-    into = [name for name in ("gate_up_proj", "gate_proj", "up_proj") if name in shapes]
+    into: list[str] = [name for name in ("gate_up_proj", "gate_proj", "up_proj") if name in shapes]
     if not into or any(len(shapes.get(name, ())) != 3 for name in (*into, "down_proj")):
         return
     fused = 2 if "gate_up_proj" in into else 1

@@ -185,7 +185,7 @@ def _checked(region: object, what: str, expected: str, *kinds: type) -> Any:
 
 
 def snapshot(region: object) -> Any:
-    """Copy lists, which may change, and iterators such as `layer.parameters()`, which run out."""
+    """Copy lists and dicts, which may change, and iterators, which run out."""
     if isinstance(region, Mapping) and not isinstance(region, nn.Module):
         return _Masks(region)
     if not isinstance(region, list | tuple | set | frozenset | Iterator):

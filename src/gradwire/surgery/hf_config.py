@@ -73,7 +73,10 @@ def config_edits(owner: str, resizes: list[Resize], edits: list[Edit]) -> list[E
             fields, after = fields | candidate, built
     if wrong := _differing(after, wanted):
         raise _inexpressible(resizes, owner, min(wrong), rejection) from rejection
-    return [*_field_edits(model, modules, fields), *_attribute_edits(modules, before, after, resizes)]
+    return [
+        *_field_edits(model, modules, fields),
+        *_attribute_edits(modules, before, after, resizes),
+    ]
 
 
 def _inexpressible(

@@ -96,7 +96,9 @@ class Resize:
         for layer in self.layers:
             path = join(block.name, layer.path)
             if "peft.BaseTunerLayer" in class_names(block.inventory.modules.get(path, nn.Module())):
-                raise self.refusal(f"{path!r} has an adapter. Merge it first, or add it afterwards.")
+                raise self.refusal(
+                    f"{path!r} has an adapter. Merge it first, or add it afterwards."
+                )
             for axis in layer.axes:
                 self._check_tensor(path, axis)
 
@@ -177,7 +179,9 @@ class Resize:
         block = self.block
         if self.is_attention:
             is_count = value in (block.count, self.groups) and _HEAD_COUNTS.search(name)
-            return bool(is_count or (value == block.count * block.size and _HEAD_WIDTHS.match(name)))
+            return bool(
+                is_count or (value == block.count * block.size and _HEAD_WIDTHS.match(name))
+            )
         if value != block.count:
             return False
         is_wider = block.layer(block.layout.out_of, "into").width != block.count

@@ -76,7 +76,7 @@ class Trial:
             warnings.simplefilter("ignore")
             with torch.autocast("cpu", enabled=False):
                 seen.append(twin(self._input.clone()))
-        return torch.cat([tensor.flatten().float() for tensor in find_tensors(seen)[0]])
+        return torch.cat([tensor.flatten().float() for tensor in find_tensors(seen)[1]])
 
 
 def _made_up_input(resize: Resize) -> Tensor:

@@ -148,6 +148,11 @@ def muted_hooks(tensors: Iterable[Tensor]) -> Iterator[None]:
             hooks.update({key: hook for key, hook in before.items() if key in hooks})
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether any hook on the tensor sees its gradient."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def reconnect_hooks(tensor: Tensor) -> None:
     """Make a leaf's hooks fire again after `torch.utils.swap_tensors`, which disconnects them."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):

@@ -1,0 +1,154 @@
+"""A learning rate for part of a tensor."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwire.core.arguments import check_number
+from gradwire.core.errors import GradwireError, GradwireWarning
+from gradwire.core.guarded_step import GuardedStep
+from gradwire.core.handles import Handle
+from gradwire.core.instance_attributes import set_attribute
+from gradwire.core.names import unwrap
+from gradwire.core.optimizer_hooks import between_steps, guard_steps
+from gradwire.core.optimizer_state import keeps_weights
+from gradwire.core.quantized import is_quantized
+from gradwire.core.shards import is_sharded
+from gradwire.core.slots import Slot
+from gradwire.holding.copy_detection import CopyDetector
+from gradwire.holding.optimizer_steps import OncePerIteration
+from gradwire.selection import Region, resolve
+from gradwire.torch_compat.fsdp import is_fsdp_managed, reshard
+from gradwire.torch_compat.optimizers import stepping_optimizers
+
+
+class _UpdateScaling(Handle):
+    """The handle that `scale_updates` returns. The model keeps it alive."""
+
+    def __init__(self, model: nn.Module, region: Region, factor: float) -> None:
+        super().__init__()
+        self._model, self._factor = unwrap(model), factor
+        self._masks = resolve(model, region)
+        self._detectors = {slot: CopyDetector() for slot in self._masks}
+        self._audit = OncePerIteration()
+        self._scaled_by: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
+        reshard(model)
+        self._check_precision()
+        try:
+            with between_steps():
+                for module in {module for slot in self._masks for module, _ in slot.places}:
+                    self._undo.callback(set_attribute(module, f"_gradwire_{id(self)}", self))
+                self._undo.callback(guard_steps(self._before_step, self))
+        except BaseException:
+            self.remove()
+            raise
+
+    def remove(self) -> None:
+        """Let the entries move as usual. Calling it again does nothing."""
+        with between_steps():
+            super().remove()
+
+    def _check_precision(self) -> None:
+        for slot in self._masks:
+            if is_quantized(slot.get()):
+                raise GradwireError(
+                    f"Parameter {slot.name!r} is quantized, so it has no updates to scale. Leave "
+                    "it out of the region."
+                )
+        narrow = [slot for slot in self._masks if slot.get().element_size() < 4]
+        if narrow and self._factor not in (0, 1):
+            warnings.warn(
+                f"Parameter {narrow[0].name!r} is {narrow[0].get().dtype}. An update is rounded "
+                "to that before it is scaled, so a small one is lost. Keep the parameters in "
+                "float32, with autocast for mixed precision.",
+                GradwireWarning,
+                stacklevel=4,
+            )
+
+    def _before_step(self, step: GuardedStep) -> None:
+        if _wraps_optimizers(step.optimizer):
+            return
+        if any(is_fsdp_managed(s.places[0][0]) and not is_sharded(s.get()) for s in self._masks):
+            reshard(self._model)  # the optimizer has the shards, not their gathered copies
+        outer = [other for other in stepping_optimizers() if other is not step.optimizer]
+        done = {key for other in outer for key in self._scaled_by.get(other, ())}
+        self._scaled_by[step.optimizer] = scaled = set()
+        is_due = self._audit.is_due(step)
+        for slot, mask in self._masks.items():
+            for tensor in slot.tensors():
+                if id(tensor) in step.parameters and id(tensor) not in done:
+                    self._check_step(step, slot, tensor)
+                    self._detectors[slot].stepped()
+                    step.scale(tensor, mask, self._factor)
+                    scaled.add(id(tensor))
+                elif is_due and tensor.shape == mask.shape and id(tensor) not in done:
+                    self._detect_copies(step, slot, tensor)
+
+    def _check_step(self, step: GuardedStep, slot: Slot, tensor: Tensor) -> None:
+        if tensor.shape != self._masks[slot].shape:
+            raise GradwireError(
+                f"Parameter {slot.name!r} has changed its shape under gw.scale_updates. Remove "
+                "the handle, and scale again."
+            )
+        state = getattr(step.optimizer, "state", {}).get(tensor, {})
+        if (
+            isinstance(step.optimizer, torch.optim.LBFGS)
+            or step.method in ("train", "eval")
+            or (not step.builtin and keeps_weights(state))
+        ):
+            raise GradwireError(
+                f"gw.scale_updates cannot scale the updates of {slot.name!r}: "
+                f"{type(step.optimizer).__name__} keeps its own record of where the weights are. "
+                "Use an optimizer that adds an update to the weights, such as AdamW or SGD."
+            )
+
+    def _detect_copies(self, step: GuardedStep, slot: Slot, tensor: Tensor) -> None:
+        detector = self._detectors[slot]
+        detector.got_gradient |= tensor.grad is not None
+        if detector.stepped_without(step.optimizer, tensor, self._masks[slot]):
+            warnings.warn(
+                f"The updates of {slot.name!r} are not being scaled: it moved while the optimizer "
+                "was stepping other tensors, such as master weights. Give the optimizer the "
+                "model's own parameters, with autocast or FSDP2 for mixed precision.",
+                GradwireWarning,
+                stacklevel=2,
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A model that keeps its handle in an attribute must still copy to a plain model.
+        return Handle, (), {"_active": False}
+
+
+def _wraps_optimizers(optimizer: Optimizer) -> bool:
+    """Whether others do its updates, as in Lookahead and ZeRO. Those steps are scaled instead."""
+    for value in vars(optimizer).values():
+        items = value.values() if isinstance(value, Mapping) else value
+        for item in items if isinstance(value, list | tuple | Mapping) else [value]:
+            if isinstance(item, Optimizer) and item is not optimizer:
+                return True
+    return False
+
+
+def scale_updates(model: nn.Module, region: Region, factor: float) -> Handle:
+    """Have each optimizer step change a region's entries by `factor` times what it would have.
+
+    Under AdamW and SGD that is a learning rate `factor` times as high, weight decay included. The
+    gradient and the optimizer's state are not touched. Factors on the same entry multiply, and a
+    hold wins over them.
+
+    Args:
+        model: The model, which may be wrapped by DDP or `torch.compile`, or sharded by FSDP2.
+        region: The entries, which are chosen now.
+        factor: A number of at least 0.
+
+    Returns:
+        A handle, which lasts until `remove()` or the end of its `with` block, kept or not.
+    """
+    return _UpdateScaling(
+        model, region, check_number(factor, "gw.scale_updates' factor", minimum=0)
+    )
