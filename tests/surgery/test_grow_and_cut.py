@@ -79,7 +79,9 @@ def test_cut_equals_zeroing(name):
         smaller = gw.cut(model, spelling)
         torch.testing.assert_close(run(smaller), run(reference))
         assert_sizes_are_true(smaller)
-        assert sum(map(torch.numel, smaller.parameters())) < sum(map(torch.numel, model.parameters()))
+        assert sum(map(torch.numel, smaller.parameters())) < sum(
+            map(torch.numel, model.parameters())
+        )
     assert torch.equal(run(model), before) and not torch.allclose(run(reference), before)
     own = {tensor.data_ptr() for tensor in model.state_dict().values()}
     assert own.isdisjoint(tensor.data_ptr() for tensor in smaller.state_dict().values())
@@ -168,9 +170,7 @@ def named(run):
 
 
 def scaled_units():
-    block = Custom(
-        lambda m, x: m.fc2(m.fc1(x) * m.gain), fc1=nn.Linear(4, 6), fc2=nn.Linear(6, 2)
-    )
+    block = Custom(lambda m, x: m.fc2(m.fc1(x) * m.gain), fc1=nn.Linear(4, 6), fc2=nn.Linear(6, 2))
     block.gain = nn.Parameter(torch.ones(6))
     return nn.Sequential(block)
 
