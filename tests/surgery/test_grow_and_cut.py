@@ -152,9 +152,8 @@ def test_cut_works_under_handles_and_returns_a_plain_model():
     ],
 )
 def test_grow_waits_for_handles_to_be_removed(attach):
-    with attach(model := mlp()):
-        with pytest.raises(gw.GradwireError, match="Remove it, grow"):
-            gw.grow(model, "", hidden_units=1)
+    with attach(model := mlp()), pytest.raises(gw.GradwireError, match="Remove it, grow"):
+        gw.grow(model, "", hidden_units=1)
     gw.grow(model, "", hidden_units=1)
     assert model[0].out_features == 7
 

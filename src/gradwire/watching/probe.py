@@ -45,7 +45,8 @@ class LayerProbe(ModuleInterceptor[bool]):
 
     def decide(self) -> bool | None:
         # A traced program is a copy of the model, and copies are plain.
-        return (self.recorder.wants_forward() and not torch.jit.is_tracing()) or None
+        is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        return (self.recorder.wants_forward() and not is_traced) or None
 
     def run_eager(
         self, decision: bool, phase: CheckpointPhase, proceed: Proceed, args: Args, kwargs: Kwargs
