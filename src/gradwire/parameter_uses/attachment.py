@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 from weakref import WeakSet
@@ -45,7 +45,8 @@ def tracked_parameters(model: nn.Module, apart_from: object = None) -> set[str]:
 class ModelAttachment:
     """Tracks some parameters of a model, until `remove`. The model keeps it alive.
 
-    `partition()` says which, for the model as it is at the time of the call.
+    `partition()` says which, for the model as it is at the time of the call. Ops may mix
+    examples inside the `mixing_modules`.
 
     Attributes:
         gates: One for each tracked parameter. The list is edited when the model changes.
@@ -60,10 +61,11 @@ class ModelAttachment:
         model: nn.Module,
         partition: Callable[[], dict[Slot, Partition]],
         batch_dim: int,
-        allow_mixing: bool,
+        mixing_modules: Mapping[str, nn.Module],
     ) -> None:
         self._partition, self._structure = partition, ModelStructure(model)
-        self.model = TrackedModel(model, batch_dim, allow_mixing)
+        self.model = TrackedModel(model, batch_dim, allow_mixing="" in mixing_modules)
+        self.mixing_modules = {m for name, m in mixing_modules.items() if name}
         self.gates: list[SlotGates] = []
         self.memos: defaultdict[Pattern, OutcomeMemo] = defaultdict(OutcomeMemo)
         self.excused: set[Partition] = set()
@@ -142,9 +144,11 @@ class ModelAttachment:
         self._forget_outcomes()
 
     def _interceptors(self, every: list[SlotGates]) -> dict[nn.Module, "_CallInterceptor"]:
-        """Make one for the model, and for each module that has tracked parameters below it."""
+        """Make one for the model, each mixing module, and each that has tracked parameters."""
         modules = dict(named_modules(self.model.module))
-        below: dict[nn.Module, tuple[str, dict[SlotGates, None]]] = {modules[""]: ("", {})}
+        below: dict[nn.Module, tuple[str, dict[SlotGates, None]]] = {
+            m: (name, {}) for name, m in modules.items() if not name or m in self.mixing_modules
+        }
         for gates in every:
             for name in gates.slot.names:
                 while name:
@@ -200,7 +204,8 @@ class _CallInterceptor:
         first = ""
         with suppress(TypeError, ValueError):  # a built-in `forward` has no signature
             first = next(iter(inspect.signature(module.forward).parameters), "")
-        self._module = CalledModule(not name, first, self._before_outermost_call)
+        allows_mixing = module in attachment.mixing_modules
+        self._module = CalledModule(not name, first, self._before_outermost_call, allows_mixing)
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
         if (mode := mode_of(self._attachment)) is not None:

@@ -16,6 +16,7 @@ from gradwire.parameter_uses.eager_handler import EagerUseHandler
 from gradwire.parameter_uses.gates import ParameterTag
 from gradwire.parameter_uses.handler import UseHandler
 from gradwire.parameter_uses.nodes import UseNode
+from gradwire.parameter_uses.one_number import PlainGradient, needs_owners
 from gradwire.parameter_uses.recorder import TracedUseRecorder
 from gradwire.parameter_uses.reduction import RowReduction
 from gradwire.parameter_uses.silence import EagerSilence, Silence
@@ -41,8 +42,12 @@ class UseHandlerFactory(NamedTuple):
 
     def eager(self, tags: TagStore, forward: ForwardState) -> OpHandler:
         batch, reduction, silence, memo = self
-        graph = UntrackedGraph(batch, tags, functools.partial(_role_of, reduction))
-        return EagerUseHandler(EagerTracker(batch, forward, tags, graph), silence, reduction, memo)
+        graphs = [
+            UntrackedGraph(batch, tags, functools.partial(_role_of, reduction, by_owner))
+            for by_owner in (False, True)
+        ]
+        tracker = EagerTracker(batch, forward, tags, *graphs)
+        return EagerUseHandler(tracker, silence, reduction, memo)
 
     def traced(self, tags: TagStore, forward: ForwardState) -> OpHandler:
         batch, reduction, silence, _ = self
@@ -54,12 +59,15 @@ class UseHandlerFactory(NamedTuple):
         return UseHandler(TracedDerivedTensors(recorder), reduction)
 
 
-def _role_of(reduction: RowReduction, node: Any) -> NodeRole:
+def _role_of(reduction: RowReduction, by_owner: bool, node: Any) -> NodeRole:
+    """Say what a node is to a batch. With `by_owner`, only uses that tell examples apart count."""
     # The node of an `autograd.Function` is its `ctx`.
     if not is_node_of(node, UseNode) or node.reduction.batch.model is not reduction.batch.model:
         return NodeRole.OTHER
-    if isinstance(node.record, GradientTrap):
+    if isinstance(node.record, (GradientTrap, PlainGradient)):
         return NodeRole.SELF_CHECKING
+    if by_owner and not needs_owners(node.record, node.reduction):
+        return NodeRole.OTHER
     return NodeRole.PARAMETER_USE if node.reduction is reduction else NodeRole.EARLIER_USE
 
 

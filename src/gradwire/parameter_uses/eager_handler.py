@@ -220,6 +220,7 @@ class EagerUseHandler(UseHandler):
 
     def close(self) -> None:
         self.tracker.graph.clear()
+        self.tracker.graph_by_owner.clear()
 
 
 def _depends_on_shapes_alone(op: OpSpec, operands: list[Tensor]) -> bool:

@@ -29,6 +29,7 @@ from gradwire.tracking.tags import ExampleTag
 
 _KEEP_THE_TAG = (Kind.ELEMENTWISE, Kind.DROPOUT, Kind.CONVERSION)
 _LEAVES = (Tensor, PackedSequence)
+_PRODUCTS = ("mul", "multiply", "dot", "inner", "outer", "matmul", "mm", "mv", "einsum")
 
 
 class UseHandler(OpHandler):
@@ -67,7 +68,10 @@ class UseHandler(OpHandler):
         if in_place:
             tracker.before_write(call.input)
         if len(examples) == len(tags):
-            return UseResult(tracker.run(op, call, in_place))
+            out = tracker.run(op, call, in_place)
+            if call.name in _PRODUCTS and tracker.forward.in_model and isinstance(out, Tensor):
+                escaped_mixing.refuse_product_of_sums(tracker, op.name, operands, out)
+            return UseResult(out)
         return self.with_tracked(op, call, operands, in_place, bool(examples))
 
     def with_tracked(

@@ -11,6 +11,7 @@ from gradwire.core.containers import index_of
 from gradwire.kernels import Call, Kernel, KernelCall
 from gradwire.parameter_uses.derived.tags import (
     TrackedTag,
+    Variant,
     silenced_in,
     source_of,
     variant_of,
@@ -56,7 +57,8 @@ def run_layer(recorder: UseRecorder, op: OpSpec, call: Call, layer: KernelCall) 
             kernel = op.kernel(with_spare_statistics(call)).kernel  # type: ignore[misc, union-attr]
         targets = (*weight.targets, *bias.targets)
         aliases = recorder.after_the_op(targets) if x.requires_grad else targets
-        out = kernel.forward(x, weight.value, bias.value)
+        plain = recorder.plain_values((weight, bias))
+        out = kernel.forward(x, *(plain or (weight.value, bias.value)))
         if tag is None:
             tag = _output_tag(tracker, op, call, kernel, x_tag, out)
             if tag is None:
@@ -64,7 +66,8 @@ def run_layer(recorder: UseRecorder, op: OpSpec, call: Call, layer: KernelCall) 
             tag = recorder.accept(op.name, tag, out.shape, (*weight.partitions, *bias.partitions))
         shape = () if weight.value is None else tuple(weight.value.shape)
         use = KernelUse(op.name, tag, kernel, shape, weight.partitions, bias.partitions)
-        results.append((pattern, _finish_output(recorder, use, x, out, units, aliases)))
+        recorded = use._replace(is_plain=True) if plain else use
+        results.append((pattern, _finish_output(recorder, recorded, x, out, units, aliases)))
     assert tag is not None
     out, repeat, position = results[0][1], None, index_of(layer.x, call.args)
     # In a later call, an untracked weight, bias or statistic may be another tensor of that shape.
@@ -74,7 +77,7 @@ def run_layer(recorder: UseRecorder, op: OpSpec, call: Call, layer: KernelCall) 
     elif is_all_tracked and op.kind is not Kind.RUNNING_NORM and position >= 0:
         operands = (position, x_tag, layer.weight, layer.bias)
         repeat = functools.partial(_repeat, use, *operands, units, targets)
-    tracker.tags.set(out, tag)
+    tracker.tag_result(out, tag, written=False)
     return UseResult(out, repeat)
 
 
@@ -93,14 +96,21 @@ def _repeat(
 ) -> Tensor:
     """Do what `run_layer` did, with all its decisions made."""
     x = _prepare_input(recorder, use.kernel, args[position], x_tag, units)
-    weight, bias = (
+    values: Any = (
         weight if weight is None else weight.detach(),
         bias if bias is None else bias.detach(),
     )
     aliases = recorder.after_the_op(targets) if x.requires_grad else targets
-    out = use.kernel.forward(x, weight, bias)
+    if recorder.tracker.batch.has_plain_parameters:
+        count = len(use.weights)
+        variants = map(
+            Variant, values, (use.weights, use.biases), (targets[:count], targets[count:])
+        )
+        if plain := recorder.plain_values(list(variants)):
+            values, use = plain, use._replace(is_plain=True)
+    out = use.kernel.forward(x, *values)
     if targets:
-        recorder.note_use(use.op, use.tag, out.shape, use.weights + use.biases)
+        recorder.note_use(use.op, use.tag, out.shape, use.partitions)
     return _finish_output(recorder, use, x, out, units, aliases)
 
 
@@ -147,10 +157,11 @@ def _output_tag(
     if max(tag.examples.dims, default=-1) >= row_dims:
         fault = Fault(MIXED, op.name, reaches)
         return None if tag.is_tentative() else ExampleTag(None, (), reaches, (), fault)
-    if op.kind is Kind.RUNNING_NORM and not reaches:
+    is_norm = op.kind is Kind.RUNNING_NORM
+    if is_norm and (not reaches or (mixes and tracker.tolerates(call.input, tag.fault))):
         # A batch norm's statistics mix its input's gradient, but not that of its own weights.
         return tag._replace(fault=x_tag.fault)
-    if mixes and tag.fault is None:
+    if mixes and tag.fault is None and not tracker.in_mixing_module():
         return tag._replace(fault=Fault(MIXED, tracker.locate(op.name), reaches))
     return tag
 

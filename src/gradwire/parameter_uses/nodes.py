@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import RoutingError
+from gradwire.parameter_uses.one_number import is_twice_differentiable
 from gradwire.parameter_uses.reduction import NodeRecord, RowReduction
 from gradwire.torch_compat.autograd import direct_apply
 
@@ -33,13 +34,9 @@ class UseNode(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled():
-            raise RoutingError(
-                "A routed backward cannot be differentiated again (create_graph=True): the terms "
-                "through the routed parameters would be missing. Run that forward, such as a "
-                "gradient penalty's, under router.unrouted()."
-            )
         reduction = ctx.reduction
+        if torch.is_grad_enabled() and not is_twice_differentiable(ctx.record, reduction):
+            raise reduction.second_derivative_error()
         if not reduction.is_ready:
             reduction.begin_backward()
         return None, *grads, *ctx.record.gradients(reduction, ctx.saved_tensors, grads)

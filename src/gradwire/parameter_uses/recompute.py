@@ -35,7 +35,10 @@ def run_recomputed(
     if op.rule is unknown or "out" in call.kwargs:
         if not torch.is_grad_enabled() and not silenced:
             return UseResult(tracker.run(op, call, in_place))
-        raise _unroutable(tracker, source, op)
+        plain = None if silenced else with_plain_gradients(recorder, call)
+        if plain is None:
+            raise _unroutable(tracker, source, op)
+        return UseResult(tracker.run(op, plain, in_place))
     environment = OpEnvironment.now(operands[0].device, op.is_random(call))
     tags: list[ExampleTag | None] = []
     runs = []
@@ -43,7 +46,8 @@ def run_recomputed(
         variants = [
             variant_of(silence, t, tag, pattern) for t, tag in zip(operands, tracked, strict=True)
         ]
-        args, kwargs = _with_operands(call, [variant.value for variant in variants])
+        plain = recorder.plain_values(variants)
+        args, kwargs = _with_operands(call, plain or [variant.value for variant in variants])
         variants = [v._replace(targets=tuple(recorder.after_the_op(v.targets))) for v in variants]
         environment.rewind()
         with environment.without_cudnn():
@@ -55,7 +59,7 @@ def run_recomputed(
                 return None
             if any(g is None and t.is_floating_point() for g, t in zip(tags, results, strict=True)):
                 raise _unroutable(tracker, source, op)
-        _record(recorder, op, call, in_place, environment, variants, results, tags)
+        _record(recorder, op, call, in_place, environment, variants, results, tags, bool(plain))
         runs.append((pattern, results))
     merged = []
     for n, tag in enumerate(tags):
@@ -75,6 +79,17 @@ def run_recomputed(
     return UseResult(map_op_tensors(out, lambda _: merged.pop(0)))
 
 
+def with_plain_gradients(recorder: UseRecorder, call: Call) -> Call | None:
+    """Leave the gradients of a call that cannot be followed to autograd, if no owner is needed."""
+    operands = op_tensors(call.args, call.kwargs)
+    variants = [variant_of(recorder.silence, t, recorder.tracked_tag(t), ()) for t in operands]
+    if (values := recorder.plain_values(variants, always=True)) is None:
+        return None
+    recorder.tracker.batch.has_uses = True
+    recorder.tracker.note_tolerated(f"{call.name} takes a routed parameter")
+    return Call(call.func, call.name, *_with_operands(call, values))
+
+
 def _record(
     recorder: UseRecorder,
     op: OpSpec,
@@ -84,6 +99,7 @@ def _record(
     variants: Sequence[Variant],
     results: list[Tensor],
     tags: list[ExampleTag | None],
+    is_plain: bool,
 ) -> None:
     """Attach the node to one run of the op. The items of `results` and `tags` are replaced."""
     tracker = recorder.tracker
@@ -120,6 +136,7 @@ def _record(
         tuple(inputs),
         tuple(outputs),
         tuple(parameters),
+        is_plain,
     )
     targets = [target for variant in variants for target in variant.targets]
     aliases = recorder.attach(use, tuple(saved), [results[n] for n, _ in outputs], targets)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from gradwire.core.errors import RoutingError
 from gradwire.parameter_uses import nodes, traced_nodes
-from gradwire.parameter_uses.derived.tags import DerivedTag, TrackedTag
+from gradwire.parameter_uses.derived.tags import DerivedTag, TrackedTag, Variant
 from gradwire.parameter_uses.gates import ParameterTag
+from gradwire.parameter_uses.one_number import PlainGradient
 from gradwire.parameter_uses.partition import NO_REGION, Partition
 from gradwire.parameter_uses.reduction import NodeRecord, RowReduction, describe_use
 from gradwire.parameter_uses.silence import Silence
@@ -54,10 +55,12 @@ class UseRecorder(ABC):
             return tag.reaching(True) if reaches else tag
         if tag.examples is not None:
             if tag.fault is not None and not tracker.batch.model.allow_mixing:
-                raise RoutingError(
-                    f"{describe_use(in_regions[0], op)} cannot be routed: {tag.fault}. "
-                    + tracker.batch.advice(tag.fault)
-                )
+                if self.needs_owners(in_regions):
+                    raise RoutingError(
+                        f"{describe_use(in_regions[0], op)} cannot be routed: {tag.fault}. "
+                        + tracker.batch.advice(tag.fault)
+                    )
+                tracker.note_tolerated(tag.fault)
             if tag.examples.ids is not None:
                 tag = tag._replace(examples=tracker.fill_gaps(tag.examples, shape))
         tag = self.tracker.tags.canonical(tag.reaching(True))
@@ -71,6 +74,19 @@ class UseRecorder(ABC):
         self.tracker.batch.has_uses = True
         if tag.guesses:
             assume_guesses(self.tracker.batch.checks, tag, for_gradients=True)
+
+    def needs_owners(self, partitions: Sequence[Partition]) -> bool:
+        """Whether a use of these partitions may tell examples apart."""
+        return self.tracker.batch.needs_owners
+
+    def plain_values(
+        self, variants: Sequence[Variant], always: bool = False
+    ) -> list[Tensor] | None:
+        """Return an op's operands with autograd's own path to their targets; see `one_number.py`.
+
+        Return `None` if they need owners; or, unless `always`, if they learn nothing anyway.
+        """
+        return None  # a compiled graph does not depend on the weights
 
     def after_the_op(self, targets: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return aliases of `targets` that get their gradients after the next op's backward.
@@ -109,8 +125,29 @@ class EagerUseRecorder(UseRecorder):
     def note_use(
         self, op: str, tag: ExampleTag, shape: Shape, partitions: Sequence[Partition]
     ) -> None:
-        UseRecorder.note_use(self, op, tag, shape, partitions)
+        batch = self.tracker.batch
+        batch.has_uses = True
+        if tag.guesses and self.needs_owners(partitions):
+            assume_guesses(batch.checks, tag, for_gradients=True)
+        elif tag.guesses:
+            batch.unused_guesses.append(tag)
         self._reduction.check_use(op, tag, shape, partitions)
+
+    def needs_owners(self, partitions: Sequence[Partition]) -> bool:
+        return not self._reduction.has_numbers_for(partitions)
+
+    def plain_values(
+        self, variants: Sequence[Variant], always: bool = False
+    ) -> list[Tensor] | None:
+        partitions = [partition for variant in variants for partition in variant.partitions]
+        if self.needs_owners(partitions):
+            return None
+        if not (always or any(self._reduction.numbers[r] for p in partitions for r in p.regions)):
+            return None
+        return [
+            self.attach(PlainGradient(own), (), (value,), targets)[0] if targets else value
+            for value, own, targets in variants
+        ]
 
     def after_the_op(self, targets: Sequence[Tensor]) -> Sequence[Tensor]:
         # Of the nodes that are ready, the engine runs the newest first.

@@ -9,13 +9,15 @@ is derived from parameters has one for each region's copy of it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from gradwire.core.errors import GradwireError
 from gradwire.kernels import Kernel
 from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.replay import SavedCall
@@ -35,7 +37,10 @@ class NodeRecord(Protocol):
 
 
 class KernelUse(NamedTuple):
-    """A call of a layer that has a kernel. `tag` is its output's, and its input is saved."""
+    """A call of a layer that has a kernel. `tag` is its output's, and its input is saved.
+
+    If it `is_plain`, autograd has a path of its own to the parameters; see `one_number.py`.
+    """
 
     op: str
     tag: ExampleTag
@@ -43,8 +48,15 @@ class KernelUse(NamedTuple):
     weight_shape: tuple[int, ...]
     weights: tuple[Partition, ...]
     biases: tuple[Partition, ...]
+    is_plain: bool = False
+
+    @property
+    def partitions(self) -> tuple[Partition, ...]:
+        return self.weights + self.biases
 
     def gradients(self, reduction: "RowReduction", saved: Sequence[Tensor], grads: Grads) -> Grads:
+        if self.is_plain and reduction.numbers:
+            return [None] * len(self.partitions)
         x, grad = saved[0], grads[0]
         if x.layout is not torch.strided:
             x, grad = _strided(x), _strided(grad)
@@ -76,6 +88,7 @@ class RecomputedUse(NamedTuple):
         inputs: The saved operands that hold examples, by position, with their tags.
         outputs: The results that take a gradient, by number, with their tags.
         parameters: The saved operands whose gradients are wanted, by position.
+        is_plain: As for a `KernelUse`.
     """
 
     op: str
@@ -83,8 +96,15 @@ class RecomputedUse(NamedTuple):
     inputs: tuple[tuple[int, ExampleTag], ...]
     outputs: tuple[tuple[int, ExampleTag], ...]
     parameters: tuple[tuple[int, Partition], ...]
+    is_plain: bool = False
+
+    @property
+    def partitions(self) -> tuple[Partition, ...]:
+        return tuple([partition for _, partition in self.parameters])
 
     def gradients(self, reduction: "RowReduction", saved: Sequence[Tensor], grads: Grads) -> Grads:
+        if self.is_plain and reduction.numbers:
+            return [None] * len(self.parameters)
         return reduction.reduce_recomputed(self, saved, grads)
 
 
@@ -94,10 +114,22 @@ class RowReduction(ABC):
     Attributes:
         batch: The state of the batch's tracking.
         is_ready: While this is false, a node calls `begin_backward` before anything else.
+        numbers: The regions that weigh all examples alike, each with its weight. It is empty if
+            there are none, or if one of them got other weights after the forward.
     """
 
     batch: BatchState
     is_ready = False
+    numbers: Mapping[int, float] = MappingProxyType({})
+
+    def has_numbers_for(self, partitions: Sequence[Partition]) -> bool:
+        """Whether each region of these partitions weighs all examples alike."""
+        numbers = self.numbers
+        return bool(numbers) and all(r in numbers for p in partitions for r in p.regions)
+
+    @abstractmethod
+    def second_derivative_error(self) -> GradwireError:
+        """Return the error for a backward with `create_graph=True`."""
 
     @abstractmethod
     def begin_call(self) -> None:

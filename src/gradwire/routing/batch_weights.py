@@ -39,6 +39,15 @@ class BatchWeights:
         self._checks = checks
         self._cache: dict[tuple[Any, ...], Tensor] = {}
 
+    def numbers(self) -> dict[int, float]:
+        """Return the weight of each region that treats all examples alike, if there is one."""
+        found = {}
+        for region, given in self.weights.items():
+            silent = self.silence[region].values if region in self.silence else None
+            if not (given.values.ndim or (silent is not None and silent.ndim)):
+                found[region] = 0.0 if silent else float(given.values)
+        return found and found | {NO_REGION: 1.0}
+
     def check_complete(self) -> None:
         """Refuse a batch that leaves a region without weights."""
         if not self.is_complete:

@@ -11,7 +11,7 @@ from gradwire.routing.batch import Batch
 from gradwire.routing.router import route
 from gradwire.routing.summary import Summary
 from gradwire.routing.user_weights import PerToken, to_host
-from gradwire.selection import REST, Region
+from gradwire.selection import REST, Region, Where
 
 
 class Split(Handle):
@@ -78,7 +78,7 @@ def isolate(
     region: Region,
     *,
     batch_dim: int = 0,
-    allow_mixing: bool = False,
+    allow_mixing: bool | Where = False,
     hold_idle: bool = False,
 ) -> Split:
     """Route so that `region` can later be removed, and a skill with it.

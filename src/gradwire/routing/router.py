@@ -4,11 +4,12 @@ import functools
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 from torch import Tensor, nn
 
 from gradwire.core.arguments import brief, check_callable, check_flag, check_int, check_number
-from gradwire.core.errors import RoutingError
+from gradwire.core.errors import RoutingError, SelectionError
 from gradwire.core.handles import Handle
 from gradwire.core.names import unwrap
 from gradwire.core.optimizer_hooks import keep_still
@@ -19,7 +20,7 @@ from gradwire.routing.partitioning import partition_parameters
 from gradwire.routing.summary import Summary, summarise
 from gradwire.routing.unrouted import unrouted
 from gradwire.routing.verify import verify
-from gradwire.selection import Inventory, Region
+from gradwire.selection import Inventory, Region, Where, select
 from gradwire.selection.regions import snapshot
 
 
@@ -36,7 +37,7 @@ class Router(Handle):
         model: nn.Module,
         regions: Mapping[str, Region],
         batch_dim: int,
-        allow_mixing: bool,
+        allow_mixing: bool | Where,
         hold_idle: bool,
     ) -> None:
         super().__init__()
@@ -50,7 +51,6 @@ class Router(Handle):
                 f"{{'forget': region, 'general': gw.REST}}; got {brief(regions)}."
             )
         batch_dim = check_int(batch_dim, "batch_dim", RoutingError)
-        allow_mixing = check_flag(allow_mixing, "allow_mixing", RoutingError)
         hold_idle = check_flag(hold_idle, "hold_idle", RoutingError)
         if isinstance(model, nn.DataParallel):
             raise RoutingError(
@@ -67,7 +67,7 @@ class Router(Handle):
         partition = functools.partial(partition_parameters, model, self._copied, {})
         with ExitStack() as stack:
             attachment = self._attachment = ModelAttachment(
-                model, partition, batch_dim, allow_mixing
+                model, partition, batch_dim, _mixing_modules(model, allow_mixing)
             )
             stack.callback(attachment.remove)
             if hold_idle:
@@ -139,12 +139,21 @@ class Router(Handle):
         verify(self.model, self._attachment, self._names, weights, fn, rtol, atol)
 
 
+def _mixing_modules(model: nn.Module, allow_mixing: Any) -> dict[str, nn.Module]:
+    if not (isinstance(allow_mixing, (str, list, tuple, set)) or callable(allow_mixing)):
+        return select(model, "") if check_flag(allow_mixing, "allow_mixing", RoutingError) else {}
+    try:
+        return select(model, allow_mixing)
+    except SelectionError as error:
+        raise RoutingError(f"allow_mixing takes True, False or modules. {error}") from error
+
+
 def route(
     model: nn.Module,
     regions: Mapping[str, Region],
     *,
     batch_dim: int = 0,
-    allow_mixing: bool = False,
+    allow_mixing: bool | Where = False,
     hold_idle: bool = False,
 ) -> Router:
     """Let each batch say which of its examples or tokens teach which regions.
@@ -156,8 +165,9 @@ def route(
         model: Any model, wrapped or not. It is not edited.
         regions: Regions by name, which may not overlap. `REST` is what the others leave.
         batch_dim: The example axis of the first tensor input of each outermost call.
-        allow_mixing: Accept ops that mix examples, such as BatchNorm in training. A weight then
-            scales its example's rows, which also carry the gradient of the others' losses.
+        allow_mixing: Accept ops that mix examples, such as BatchNorm in training: everywhere, or
+            only inside the modules that a `where` names. A weight then scales its example's rows,
+            which also carry the gradient of the others' losses.
         hold_idle: Keep a region still in an optimizer step for which its gradient is all zero, in
             spite of momentum and weight decay.
     """

@@ -21,7 +21,7 @@ from gradwire.routing.batch_weights import BatchWeights
 from gradwire.routing.layer_gradients import LayerGradients
 from gradwire.routing.row_selection import EntryWeights
 from gradwire.routing.row_weights import RowWeights
-from gradwire.tracking.example_values import ExampleValues
+from gradwire.tracking.example_values import ExampleValues, assume_guesses
 from gradwire.tracking.owner_map import Shape
 from gradwire.tracking.state import BatchState
 from gradwire.tracking.tags import ExampleTag
@@ -60,6 +60,25 @@ class WeightedSum(RowReduction):
         """Use other weights, unless the uses so far cannot take them."""
         for use in self._pending:
             _check(weights, *use)
+        numbers, batch = weights.numbers(), self.batch
+        if not (self.calls or batch.has_uses):
+            self._set_numbers(numbers, len(weights.names))
+        elif changed := [r for r, number in self.numbers.items() if numbers.get(r) != number]:
+            if batch.tolerated:
+                raise RoutingError(
+                    f"Region {weights.names[changed[0]]!r} had one number for a weight, and the "
+                    f"forward relied on that: {batch.tolerated}. Give its weights before the forward."
+                )
+            self._set_numbers({}, len(weights.names))
+            for tag in batch.unused_guesses:
+                assume_guesses(batch.checks, tag, for_gradients=True)
+        self._use_weights(weights)
+
+    def _set_numbers(self, numbers: dict[int, float], regions: int) -> None:
+        self.numbers, self.batch.has_plain_parameters = numbers, bool(numbers)
+        self.batch.needs_owners = any(region not in numbers for region in range(regions))
+
+    def _use_weights(self, weights: BatchWeights) -> None:
         self.weights, self.is_ready = weights, False
         self._by_token = any(given.values.ndim == 2 for given in weights.weights.values())
         self._checked: dict[tuple[Any, ...], ExampleTag] = {}
@@ -114,12 +133,21 @@ class WeightedSum(RowReduction):
             )
         ones = ExampleValues(torch.ones((), dtype=torch.bool, device="cpu"), 0, "")
         every = dict.fromkeys(range(len(weights.names)), ones)
-        self.set_weights(BatchWeights(weights.names, every, {}, self.batch.checks))
+        numbers, self.numbers = self.numbers, dict.fromkeys(self.numbers, 1.0)
+        self._use_weights(BatchWeights(weights.names, every, {}, self.batch.checks))
         self.is_ready = True  # such a backward teaches nothing, so there is nothing to check
         try:
             yield
         finally:
-            self.set_weights(weights)
+            self.numbers = numbers
+            self._use_weights(weights)
+
+    def second_derivative_error(self) -> RoutingError:
+        return RoutingError(
+            "A routed backward cannot be differentiated again (create_graph=True) unless each "
+            "region has one number for a weight. Run that forward, such as a gradient penalty's, "
+            "in a batch of its own or under router.unrouted(); or use gw.backward."
+        )
 
     def reduce_kernel(self, use: KernelUse, x: Tensor, grad: Tensor) -> Grads:
         self.weights.check_padding(use.tag, grad)

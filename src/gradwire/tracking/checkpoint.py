@@ -18,6 +18,7 @@ from gradwire.tracking.tags import ExampleTag
 class _SavedMode(NamedTuple):
     mode: TrackingMode
     in_model: bool
+    allows_mixing: bool
     argument_tags: list[Any]
     input_tags: list[tuple[weakref.ref[Tensor], object]]
 
@@ -36,7 +37,8 @@ class _TrackedCheckpoint:
                     tags = [tag if isinstance(tag, (ExampleTag, str)) else None for tag in tags]
                 # The model's inputs lose their tags when its call ends.
                 inputs = [(weakref.ref(t), mode.tags.get(t)) for t, _ in mode.forward.input_tags]
-                self._saved.append(_SavedMode(mode, mode.forward.in_model, tags, inputs))
+                place = mode.forward.in_model, mode.forward.allows_mixing
+                self._saved.append(_SavedMode(mode, *place, tags, inputs))
 
     @contextmanager
     def first_run(self) -> Iterator[None]:
@@ -52,9 +54,9 @@ class _TrackedCheckpoint:
         with ExitStack() as stack:
             stack.callback(setattr, OPEN, "batches", OPEN.batches)
             OPEN.batches = ()
-            for original, in_model, tags, inputs in self._saved:
+            for original, in_model, allows_mixing, tags, inputs in self._saved:
                 _keep_open_during_backward(original.tags)
-                mode = original.for_recomputation(in_model)
+                mode = original.for_recomputation(in_model, allows_mixing)
                 mode.tags.open()
                 mode.open()
                 stack.callback(mode.close)

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from gradwire.core.containers import is_opaque, items_of
 from gradwire.core.errors import RoutingError
 from gradwire.tracking.state import BatchState
-from gradwire.tracking.tags import UNKNOWN, Fault
+from gradwire.tracking.tags import MIXED, UNKNOWN, Fault
 from gradwire.tracking.tracker import ExampleTracker
 
 _EXCUSED = "gradwire.excused"
@@ -28,7 +29,8 @@ def check_output(tracker: ExampleTracker, output: Tensor) -> None:
         return
     # A reduction that cannot pass for one row an example is a loss, which is not inspected.
     is_loss = output.numel() == 1 or batch.sizes.examples() not in output.shape
-    if tag.fault.reaches_parameter or (tag.examples is None and not is_loss):
+    is_harmful = tag.fault.reaches_parameter or (tag.examples is None and not is_loss)
+    if is_harmful and not tracker.tolerates(output, tag.fault):
         raise RoutingError(_refusal(batch, tag.fault))
 
 
@@ -44,6 +46,26 @@ def refuse_gradients(tracker: ExampleTracker, tensors: Iterable[Tensor]) -> None
     for tensor in tensors:
         if tensor.requires_grad and (fault := _fault_of(tracker, tensor)) and tensor.grad_fn:
             _refuse_gradient(tensor.grad_fn, tensor.output_nr, _refusal(tracker.batch, fault))
+
+
+def refuse_product_of_sums(
+    tracker: ExampleTracker, op: str, operands: list[Tensor], product: Tensor
+) -> None:
+    """Have a product of two sums over the examples raise if it gets a gradient.
+
+    A mixture's balancing loss is one. It has a term for each pair of examples, so weights on single
+    examples cannot apply to it. A count that only normalises a loss is no such sum.
+    """
+    tags = [(t, tag) for t in operands if (tag := tracker.tag_of(t)) and tag.examples is None]
+    sums = [tag for t, tag in tags if tag.reaches_parameter or t.numel() > 1]
+    if len(sums) < 2 or not product.requires_grad or not any(t.reaches_parameter for t in sums):
+        return
+    fault = Fault(MIXED, f"a product of two sums over the examples, {tracker.locate(op)},", True)
+    if tracker.allows_mixing() or tracker.tolerates(product, fault):
+        return
+    if torch.compiler.is_dynamo_compiling() or product.grad_fn is None:
+        raise RoutingError(_refusal(tracker.batch, fault))
+    _refuse_gradient(product.grad_fn, product.output_nr, _refusal(tracker.batch, fault))
 
 
 def _refuse_gradient(node: Node, output_nr: int, refusal: str) -> None:
@@ -87,7 +109,8 @@ def tensors_in_objects(value: Any, depth: int = 0, in_object: bool = False) -> l
 def _fault_of(tracker: ExampleTracker, tensor: Tensor) -> Fault | None:
     tag = None if tracker.batch.model.allow_mixing else tracker.tag_of(tensor)
     fault = None if tag is None else tag.fault
-    return fault if fault is not None and fault.reaches_parameter else None
+    is_harmful = fault is not None and fault.reaches_parameter
+    return fault if is_harmful and not tracker.tolerates(tensor, fault) else None
 
 
 def _refusal(batch: BatchState, fault: Fault) -> str:

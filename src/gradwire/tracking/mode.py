@@ -37,11 +37,13 @@ class CalledModule(NamedTuple):
         is_model: Whether it is the whole model.
         first_argument: The name of its `forward`'s first parameter.
         prepare: Tags its parameters. It is called before an eager outermost call.
+        allows_mixing: Whether the user accepts mixing inside it.
     """
 
     is_model: bool
     first_argument: str
     prepare: Callable[[TagStore], None]
+    allows_mixing: bool
 
 
 class OpHandler(ABC):
@@ -138,9 +140,10 @@ class TrackingMode(TorchFunctionMode):
         self.tags.close()
         self.eager.close()
 
-    def for_recomputation(self, in_model: bool) -> "TrackingMode":
+    def for_recomputation(self, in_model: bool, allows_mixing: bool) -> "TrackingMode":
         """Return a mode that does what this one does, for a checkpoint's recomputation."""
         forward = ForwardState(in_model, is_recomputation=True)
+        forward.allows_mixing = allows_mixing
         return TrackingMode(self.owner, self._handlers, self.tags, forward)
 
     @dynamo.inline_only_recursively
@@ -218,6 +221,12 @@ class TrackingMode(TorchFunctionMode):
         forward = self.forward
         if is_dynamo_compiling():
             _begin_tracing()
+        if module.allows_mixing and not forward.allows_mixing:
+            forward.allows_mixing = True
+            try:
+                return self.call_module(module, proceed, args, kwargs)
+            finally:
+                forward.allows_mixing = False
         if forward.in_model:
             return proceed(args, kwargs)
         forward.in_model = True

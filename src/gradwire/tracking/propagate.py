@@ -38,6 +38,9 @@ class PropagationContext(Protocol):
     def locate(self, op: str) -> str:
         """Describe the running op for a message."""
 
+    def in_mixing_module(self) -> bool:
+        """Whether the running op is inside a module in which the user accepts mixing."""
+
     def confirm(self, key: str | int) -> None:
         """Confirm that a further input's examples, or its tokens, line up with the first's."""
 
@@ -117,6 +120,10 @@ def propagate(
             # A sum over the examples that meets them again, as in `x - x.mean(0)`, mixes them.
             kind = UNKNOWN if own_fault.kind == UNKNOWN else MIXED
             fault = _worse(fault, Fault(kind, own_fault.op, own_reaches))
+    if fault is not None and examples is not None and _is_excused(certain, context):
+        fault = None
+        for _, _, tag in certain:  # what was mixed before that module stays a fault
+            fault = _worse(fault, tag.fault) if tag.examples is not None else fault
     for _, move, tag in certain:
         own = tag.examples if tag.reaches_parameter and examples is not None else None
         if own is not None and _may_combine_rows(own, move, examples, len(links)):
@@ -134,6 +141,13 @@ def propagate(
     if len(kept) > 1:
         kept = _without_aligned(kept, context)
     return ExampleTag(examples, kept, reaches, guesses, fault)
+
+
+def _is_excused(
+    operands: list[tuple[Tensor, Move, ExampleTag]], context: PropagationContext
+) -> bool:
+    """Whether the user accepts this op's mixing. Integers keep the fault, to become constants."""
+    return context.in_mixing_module() and any(t.is_floating_point() for t, _, _ in operands)
 
 
 def _carries_gradient(tensor: Tensor, tag: ExampleTag, context: PropagationContext) -> bool:

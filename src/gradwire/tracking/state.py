@@ -12,7 +12,7 @@ from gradwire.torch_compat.modules import own_buffers
 from gradwire.tracking.deferred_checks import DeferredChecks
 from gradwire.tracking.example_values import BatchSizes
 from gradwire.tracking.owner_map import EXAMPLES, OwnerMap
-from gradwire.tracking.tags import EARLIER_BATCH, MARK_ADVICE, Fault
+from gradwire.tracking.tags import EARLIER_BATCH, MARK_ADVICE, ExampleTag, Fault
 
 
 class TrackedModel:
@@ -56,6 +56,10 @@ class BatchState:
         has_compiled_uses: Whether that has happened in a compiled graph.
         has_forward: Whether anything of the model's has run, also with gradients off.
         has_silenced: Whether silence has changed an op in the present call of the model.
+        needs_owners: Whether any tracked parameter treats one example differently from another.
+        has_plain_parameters: Whether any treats them all alike. Mixing does no harm to those.
+        tolerated: The first thing that was accepted for that reason alone, if any.
+        unused_guesses: Tags with guesses on which nothing relies, for that reason alone.
     """
 
     def __init__(self, model: TrackedModel) -> None:
@@ -68,6 +72,9 @@ class BatchState:
         self.last_sequence = EXAMPLES
         self.first_node = next_node_number()
         self.has_uses = self.has_compiled_uses = self.has_forward = self.has_silenced = False
+        self.needs_owners, self.has_plain_parameters = True, False
+        self.tolerated = ""
+        self.unused_guesses: list[ExampleTag] = []
 
     def advice(self, fault: Fault) -> str:
         """Say what the user can do about a fault, which a wrong guess may have caused."""
@@ -95,12 +102,13 @@ class ForwardState:
         call_has_backward: False while an outermost call runs that began with gradients off.
         has_faults: Whether a parameter's gradient may pass an op at which this call has mixed or
             lost the examples.
+        allows_mixing: A module is running in which the user accepts mixing.
         input_tags: The inputs that the running call has tagged, with the tags that they had.
     """
 
     def __init__(self, in_model: bool = False, is_recomputation: bool = False) -> None:
         self.in_model = in_model
         self.is_recomputation = is_recomputation
-        self.in_reentrant_checkpoint = self.has_faults = False
+        self.in_reentrant_checkpoint = self.has_faults = self.allows_mixing = False
         self.call_has_backward = True
         self.input_tags: list[tuple[Tensor, object]] = []

@@ -18,7 +18,7 @@ from gradwire.tracking.propagate import propagate
 from gradwire.tracking.state import BatchState, ForwardState
 from gradwire.tracking.tag_store import TagStore, TracedTagStore
 from gradwire.tracking.tags import CONSTANT, MIXING_ADVICE, ExampleTag
-from gradwire.tracking.untagged_tensors import SharedTensors, UntrackedGraph
+from gradwire.tracking.untagged_tensors import SharedTensors, UntrackedGraph, is_from_earlier_batch
 
 
 class ExampleTracker(ABC):
@@ -66,6 +66,34 @@ class ExampleTracker(ABC):
         """Describe the running op for a message."""
         return op
 
+    def in_mixing_module(self) -> bool:
+        """Whether the running op is inside a module in which the user accepts mixing."""
+        self.has_side_effects = self.has_side_effects or self.forward.allows_mixing
+        return self.forward.allows_mixing
+
+    def allows_mixing(self) -> bool:
+        """Whether the user accepts that the running op mixes examples."""
+        return self.batch.model.allow_mixing or self.in_mixing_module()
+
+    def tolerates(self, tensor: Tensor | None, cause: object) -> bool:
+        """Accept a fault if no parameter before a tensor tells examples apart, and note that.
+
+        With `None` for the tensor, no parameter at all may tell them apart.
+        """
+        if self.batch.needs_owners and (tensor is None or self._may_need_owners(tensor)):
+            return False
+        self.note_tolerated(cause)
+        return True
+
+    def note_tolerated(self, cause: object) -> None:
+        """Note what was accepted only because some parameters treat all examples alike."""
+        self.has_side_effects = True
+        self.batch.tolerated = self.batch.tolerated or str(cause)
+
+    def _may_need_owners(self, tensor: Tensor) -> bool:
+        """Whether a tensor's gradient may reach a parameter that tells examples apart."""
+        return True
+
     def confirm(self, key: str | int) -> None:
         """Confirm an assumption about a further input."""
         self.has_side_effects = True
@@ -81,13 +109,15 @@ class ExampleTracker(ABC):
 
     def check_apart(self, condition: Tensor, op: str) -> None:
         """Have the batch refuse an op that mixes examples unless a condition holds."""
-        if self.forward.in_model and not self.batch.model.allow_mixing:
+        if not self.forward.in_model or self.allows_mixing():
+            return
+        if not self.tolerates(None, f"{op} may mix examples"):
             self.batch.checks.require_from_graph(condition, f"{op} mixes examples. {MIXING_ADVICE}")
 
     def note_combined(self, owner_map: OwnerMap, op: str) -> None:
         """Note that an operand's padding, if it has any, may have reached an example's rows."""
         batch = self.batch
-        is_checked = batch.sizes.has_padding and not batch.model.allow_mixing
+        is_checked = batch.sizes.has_padding and not self.allows_mixing()
         if is_checked and self.forward.in_model and ownerless_rows.may_have_padding(owner_map):
             batch.checks.padding_read_by = batch.checks.padding_read_by or op
 
@@ -104,7 +134,8 @@ class ExampleTracker(ABC):
         # Weight standardisation applies batch norm to a parameter, which holds no examples.
         if not self.forward.in_model or (tag := self.tag_of(call.input)) is None:
             return
-        if tag.reaches_parameter and self.expects_backward() and not self.batch.model.allow_mixing:
+        mixes = tag.reaches_parameter and self.expects_backward() and not self.allows_mixing()
+        if mixes and not self.tolerates(call.input, "a BatchNorm in training mixes examples"):
             cause, advice = "so it mixes examples", f" {MIXING_ADVICE}"
         elif self.batch.has_silenced and not self.forward.is_recomputation and silence_varies():
             cause = "so its statistics would mix silenced examples with the others"
@@ -181,7 +212,11 @@ class ExampleTracker(ABC):
 
     def _set(self, tensor: Tensor, tag: ExampleTag | None) -> None:
         if tag is not None and tag.fault is not None and tag.fault.reaches_parameter:
-            self.forward.has_faults = self.has_side_effects = True
+            self.has_side_effects = True
+            if self.forward.in_model and self.tolerates(tensor, tag.fault):
+                tag = tag._replace(fault=tag.reaching(False).fault)
+            else:
+                self.forward.has_faults = True
         self.tags.set(tensor, tag)
 
     @abstractmethod
@@ -209,24 +244,42 @@ class ExampleTracker(ABC):
 
 
 class EagerTracker(ExampleTracker):
-    """The tracker of eager code, which can also read autograd's graph and the Python stack."""
+    """The tracker of eager code, which can also read autograd's graph and the Python stack.
+
+    `graph` searches for the uses of any tracked parameter, and `graph_by_owner` only for the uses
+    that tell examples apart.
+    """
 
     tags: TagStore
 
     def __init__(
-        self, batch: BatchState, forward: ForwardState, tags: TagStore, graph: UntrackedGraph
+        self,
+        batch: BatchState,
+        forward: ForwardState,
+        tags: TagStore,
+        graph: UntrackedGraph,
+        graph_by_owner: UntrackedGraph,
     ) -> None:
         super().__init__(batch, forward, tags)
-        self.graph = graph
+        self.graph, self.graph_by_owner = graph, graph_by_owner
         self.shared = SharedTensors(batch.model)
 
     def read(self, tensor: Tensor) -> Any:
         tag = getattr(tensor, self.tags.attribute, None)
         if tag is not None or (node := tensor.grad_fn) is None:
             return None if type(tag) is str else tag
-        if (tag := self.graph.tag_of(tensor, node)) is not None and tag.fault is not None:
+        if (tag := self.graph.tag_of(tensor, node)) is None:
+            return None
+        if tag.fault is not None:
             self.forward.has_faults = True
+        if not self.batch.needs_owners and is_from_earlier_batch(tag):
+            self.batch.needs_owners = self.graph_by_owner.reaches_parameter(node)
         return tag
+
+    def _may_need_owners(self, tensor: Tensor) -> bool:
+        node = tensor.grad_fn if torch.is_grad_enabled() else None
+        is_known = node is not None and self.batch.has_plain_parameters
+        return not is_known or self.graph_by_owner.reaches_parameter(node)  # type: ignore[arg-type]
 
     def _may_reach_parameter(self, tensor: Tensor, tag: ExampleTag) -> bool:
         if tag.fault is not None:

@@ -19,7 +19,7 @@ class NodeRole(IntEnum):
     """What an autograd node is to the batch. Of several that a graph leads to, the last counts."""
 
     SELF_CHECKING = auto()
-    """It raises an error of its own if a gradient arrives, so the search stops there."""
+    """It refuses any gradient, or accepts any. So the search stops there."""
     OTHER = auto()
     EARLIER_USE = auto()
     """It is a `PARAMETER_USE` of another batch of the same model."""

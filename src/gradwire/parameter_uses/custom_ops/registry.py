@@ -14,11 +14,14 @@ from gradwire.core.errors import RoutingError
 from gradwire.core.handles import Handle
 from gradwire.kernels import Call
 from gradwire.parameter_uses.custom_ops.reference import Batches, paused, run_beside_reference
+from gradwire.parameter_uses.derived.tags import partitions_of, silenced_in
 from gradwire.parameter_uses.eager_handler import EagerUseHandler
+from gradwire.parameter_uses.recompute import with_plain_gradients
+from gradwire.parameter_uses.recorder import UseRecorder
 from gradwire.torch_compat import custom_functions
 from gradwire.torch_compat.patching import Undo
 from gradwire.torch_compat.registry import Registry
-from gradwire.tracking.mode import Args, Kwargs, open_modes
+from gradwire.tracking.mode import Args, Kwargs, TrackingMode, open_modes
 from gradwire.tracking.op_rules.spec import OpSpec
 from gradwire.tracking.op_rules.table import name_of, set_body
 
@@ -115,6 +118,24 @@ def _run_operator(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return mode.unseen(mode.eager.run, OpSpec(name=name), operator, args, kwargs)
 
 
+def _plan_unregistered(batches: Batches, call: Call) -> Callable[[], Any] | None:
+    """Let an op that reads examples have a backward of its own, if its parameters need no owners."""
+    for mode, handler in batches:
+        recorder = handler.recorder
+        tags = [tag for _, tag in handler.derived.tracked_among(op_tensors(call.args, call.kwargs))]
+        partitions = [partition for tag in tags for partition in partitions_of(tag)]
+        if not tags or recorder.needs_owners(partitions) or silenced_in(recorder.silence, tags):
+            continue
+
+        def run(mode: TrackingMode = mode, recorder: UseRecorder = recorder) -> Any:
+            plain = mode.unseen(with_plain_gradients, recorder, call)
+            assert plain is not None
+            return plain.func(*plain.args, **plain.kwargs)
+
+        return run
+    return None
+
+
 def _plan(op: Any, call: Call) -> Callable[[], Any] | None:
     """Return how to run a call, or `None` if it can run as it is."""
     operands, batches = op_tensors(call.args, call.kwargs), _open_batches()
@@ -122,7 +143,7 @@ def _plan(op: Any, call: Call) -> Callable[[], Any] | None:
         has_examples = any(h.tracker.tag_of(t) is not None for _, h in batches for t in operands)
     if has_examples:
         if op not in _references:
-            return None
+            return _plan_unregistered(batches, call)
         return functools.partial(run_beside_reference, batches, call, _references[op][-1])
     if any(map(callable, call.args)):  # it may be a checkpoint, which reads examples by itself
         return None

@@ -100,6 +100,13 @@ def source_of(tag: TrackedTag) -> Partition:
     return tag.partition if isinstance(tag, ParameterTag) else tag.source
 
 
+def partitions_of(tag: TrackedTag) -> tuple[Partition, ...]:
+    """Return the partitions that a tracked tensor's gradient serves."""
+    if isinstance(tag, ParameterTag):
+        return (tag.partition,)
+    return (*tag.variants[()].partitions, *tag.deferred)
+
+
 def silenced_in(silence: Silence, tags: Sequence[TrackedTag]) -> Pattern:
     """Return the silenced regions that these tracked tensors depend on."""
     if not silence.flags:
