@@ -33,6 +33,16 @@ class Interrupt(KeyboardInterrupt):
     pass
 
 
+def in_source(frame):
+    return frame.f_code.co_filename.startswith(str(SOURCE))
+
+
+def is_done(frame):
+    """Whether a frame returns a finished result. Ctrl-C there is as if it came after the call."""
+    makes_handle = isinstance(frame.f_locals.get("self"), gw.Handle)
+    return not in_source(frame.f_back) or (frame.f_code.co_name == "__init__" and makes_handle)
+
+
 @contextmanager
 def interrupting(number):
     """Press Ctrl-C on entering or leaving the function of gradwire's with this number."""
@@ -42,8 +52,8 @@ def interrupting(number):
         nonlocal left
         code = frame.f_code
         is_generator = code.co_flags & 0x20  # it may be closed by the garbage collector
-        if event in ("call", "return") and not is_generator:
-            left -= code.co_filename.startswith(str(SOURCE))
+        if not is_generator and (event == "call" or (event == "return" and not is_done(frame))):
+            left -= in_source(frame)
             if left < 0:
                 raise Interrupt
 

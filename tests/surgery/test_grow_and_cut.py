@@ -136,7 +136,8 @@ def test_cut_works_under_handles_and_returns_a_plain_model():
     model, x, region = mlp(), torch.randn(3, 4), gw.hidden_units("", 1)
     with gw.isolate(model, region), gw.scale_updates(model, region, 2), gw.ablate(model, region):
         smaller = gw.cut(model, region)
-        torch.testing.assert_close(smaller(x), model(x))
+        with torch.no_grad():
+            torch.testing.assert_close(smaller(x), model(x))
     assert vars(smaller[0]).keys() == vars(nn.Linear(1, 1)).keys()
     assert torch.equal(gw.cut(model, [])(x), model(x))
 
@@ -152,8 +153,11 @@ def test_cut_works_under_handles_and_returns_a_plain_model():
     ],
 )
 def test_grow_waits_for_handles_to_be_removed(attach):
-    with attach(model := mlp()), pytest.raises(gw.GradwireError, match="Remove it, grow"):
-        gw.grow(model, "", hidden_units=1)
+    with attach(model := mlp()):
+        with pytest.raises(gw.GradwireError, match="Remove it, grow"):
+            gw.grow(model, "", hidden_units=1)
+        with torch.no_grad():
+            model(torch.randn(3, 4))
     gw.grow(model, "", hidden_units=1)
     assert model[0].out_features == 7
 

@@ -74,7 +74,7 @@ def check(model, where, amount, region, folder):
     count = sum(mask.sum() for mask in masks.values())
     assert count == model.num_parameters() - original.num_parameters()
     for name, mask in masks.items():
-        model.get_parameter(name).data[mask] += 0.3
+        model.get_parameter(name).data[mask] += torch.randn(int(mask.sum())) / 3
     assert not torch.allclose(model(IDS).logits, before)
     back = gw.cut(model, new).state_dict()
     torch.testing.assert_close(back, original.state_dict(), rtol=0, atol=0)

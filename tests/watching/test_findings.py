@@ -203,7 +203,7 @@ def test_exploding_with_depth(loss):
 def test_a_run_that_diverges_explodes_and_then_overflows(loss):
     model = nn.Sequential(nn.Linear(32, 32))
     report = report_of(model, loss, steps=8, lr=50)
-    assert found(report) == [("exploding", "0")]
+    assert found(report) == [("update_too_large", "0"), ("exploding", "0")]
     report = report_of(model, loss, steps=100, lr=50)
     assert found(report) == [("non_finite", "0"), ("exploding", "0")]
 

@@ -99,7 +99,8 @@ class UseHandler(OpHandler):
         self, op: OpSpec, call: Call, operands: list[Tensor], in_place: bool, meets_examples: bool
     ) -> UseResult:
         """Record a use if the tracked operands meet examples here, or else derive a tensor."""
-        self.tracker.batch.has_forward = True
+        if op.kind is not Kind.DETACH:  # copying or saving a model is no forward
+            self.tracker.batch.has_forward = True
         result = self._use(op, call, in_place) if meets_examples else None
         if result is not None:
             for _, tag in self.derived.tracked_among(operands):

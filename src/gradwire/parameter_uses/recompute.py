@@ -35,10 +35,10 @@ def run_recomputed(
     if op.rule is unknown or "out" in call.kwargs:
         if not torch.is_grad_enabled() and not silenced:
             return UseResult(tracker.run(op, call, in_place))
-        plain = None if silenced else with_plain_gradients(recorder, call)
-        if plain is None:
+        plain_call = None if silenced else with_plain_gradients(recorder, call)
+        if plain_call is None:
             raise _unroutable(tracker, source, op)
-        return UseResult(tracker.run(op, plain, in_place))
+        return UseResult(tracker.run(op, plain_call, in_place))
     environment = OpEnvironment.now(operands[0].device, op.is_random(call))
     tags: list[ExampleTag | None] = []
     runs = []

@@ -67,7 +67,8 @@ class WeightedSum(RowReduction):
             if batch.tolerated:
                 raise RoutingError(
                     f"Region {weights.names[changed[0]]!r} had one number for a weight, and the "
-                    f"forward relied on that: {batch.tolerated}. Give its weights before the forward."
+                    f"forward relied on that: {batch.tolerated}. Give its weights before the "
+                    "forward."
                 )
             self._set_numbers({}, len(weights.names))
             for tag in batch.unused_guesses:

@@ -41,7 +41,7 @@ class BlockLayer:
     width: int
 
 
-class Block:
+class CheckedBlock:
     """A block whose layout has been checked against its layers' shapes. A head counts as a unit.
 
     Attributes:
@@ -174,11 +174,11 @@ class _Units(RegionSpec):
         for name, module in inventory.select(self.where).items():
             if (layout := layout_of(module, self.sort)) is None:
                 raise unknown_layout_error(inventory, name, self.sort)
-            block = Block(inventory, name, layout)
+            block = CheckedBlock(inventory, name, layout)
             flags = self.index.flags(block.count, f"{block.noun} of {block.label}")
             yield from block.pieces(block.layers + self._norm_layers(block), flags)
 
-    def _norm_layers(self, block: Block) -> list[BlockLayer]:
+    def _norm_layers(self, block: CheckedBlock) -> list[BlockLayer]:
         if (norms := block.norms() if self.norms else {}) is None:
             raise SelectionError(
                 f"Cannot tell which norms of {block.label} act on its hidden units: it has as "

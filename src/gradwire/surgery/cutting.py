@@ -12,7 +12,7 @@ from gradwire.core.errors import GradwireError, SelectionError
 from gradwire.core.names import unwrap
 from gradwire.core.slots import Slot
 from gradwire.selection import AttentionLayout, Inventory, MLPLayout, Region
-from gradwire.selection.blocks import Block, layout_of
+from gradwire.selection.blocks import CheckedBlock, layout_of
 from gradwire.selection.where import enclosing
 from gradwire.surgery.plan import SurgeryPlan
 from gradwire.surgery.resizing import Resize
@@ -73,16 +73,16 @@ def _resizes(inventory: Inventory, chosen: dict[Slot, EntryMask]) -> list[Resize
     return resizes
 
 
-def _blocks_at(inventory: Inventory, name: str) -> Iterator[Block]:
+def _blocks_at(inventory: Inventory, name: str) -> Iterator[CheckedBlock]:
     for sort in (MLPLayout, AttentionLayout):
         if layout := layout_of(inventory.modules[name], sort):
             try:
-                yield Block(inventory, name, layout)
+                yield CheckedBlock(inventory, name, layout)
             except SelectionError:  # then no region can have named its units
                 continue
 
 
-def _units_not_read(block: Block, chosen: dict[Slot, EntryMask]) -> Tensor:
+def _units_not_read(block: CheckedBlock, chosen: dict[Slot, EntryMask]) -> Tensor:
     """Flag the units whose outgoing weights are all among `chosen`."""
     flags = torch.ones(block.count, dtype=torch.bool, device="cpu")
     for axis in (a for layer in block.layers if layer.role == "out_of" for a in layer.axes):

@@ -8,7 +8,7 @@ from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import GradwireError
 from gradwire.core.instance_attributes import is_patched
 from gradwire.selection import AttentionLayout, Inventory, MLPLayout, Where
-from gradwire.selection.blocks import Block, layout_of, unknown_layout_error
+from gradwire.selection.blocks import CheckedBlock, layout_of, unknown_layout_error
 from gradwire.selection.layouts import Layout
 from gradwire.selection.packed import PackedMask, PackedRegion
 from gradwire.selection.regions import RegionSpec
@@ -63,7 +63,7 @@ def _resizes(inventory: Inventory, where: Where, asked: dict[type[Layout], int])
         if not layouts:
             raise unknown_layout_error(inventory, name, next(iter(asked)))
         for sort, layout in layouts.items():
-            block = Block(inventory, name, layout)
+            block = CheckedBlock(inventory, name, layout)
             # A mixture and its `experts` are two names for the same units.
             resizes.setdefault(block.layers[0].axes[0], Resize(block, added=asked[sort]))
         unused = [sort for sort in unused if sort not in layouts]

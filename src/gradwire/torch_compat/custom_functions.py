@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
+from gradwire.torch_compat.dynamo import inline_only
 from gradwire.torch_compat.patching import ABSENT, Patch, Undo, replace
 
 TakeOver = Callable[[type[Function], tuple[Any, ...], dict[str, Any]], Callable[[], Any] | None]
@@ -24,6 +25,7 @@ def patch_apply(take_over: TakeOver) -> Undo:
 
     # Not `wrap`: from torch 2.14 on, `Function.apply` is a class method written in C.
     def make(patch: Patch) -> object:
+        @inline_only  # Dynamo fails on `__get__` in a graph that starts here
         def apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
             run = take_over(cls, args, kwargs) if patch.users else None
             return patch.found.__get__(None, cls)(*args, **kwargs) if run is None else run()

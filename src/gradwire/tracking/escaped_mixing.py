@@ -56,7 +56,8 @@ def refuse_product_of_sums(
     A mixture's balancing loss is one. It has a term for each pair of examples, so weights on single
     examples cannot apply to it. A count that only normalises a loss is no such sum.
     """
-    tags = [(t, tag) for t in operands if (tag := tracker.tag_of(t)) and tag.examples is None]
+    tagged = zip(operands, map(tracker.tag_of, operands), strict=True)
+    tags = [(t, tag) for t, tag in tagged if tag is not None and tag.examples is None]
     sums = [tag for t, tag in tags if tag.reaches_parameter or t.numel() > 1]
     if len(sums) < 2 or not product.requires_grad or not any(t.reaches_parameter for t in sums):
         return

@@ -19,6 +19,7 @@ from gradwire.parameter_uses.eager_handler import EagerUseHandler
 from gradwire.parameter_uses.recompute import with_plain_gradients
 from gradwire.parameter_uses.recorder import UseRecorder
 from gradwire.torch_compat import custom_functions
+from gradwire.torch_compat.dynamo import inline_only_recursively
 from gradwire.torch_compat.patching import Undo
 from gradwire.torch_compat.registry import Registry
 from gradwire.tracking.mode import Args, Kwargs, TrackingMode, open_modes
@@ -101,9 +102,10 @@ def _is_foreign(function: type[Function]) -> bool:
 
 
 def _open_batches() -> Batches:
-    return [(m, m.eager) for m in open_modes() if not m.paused and type(m.eager) is EagerUseHandler]
+    return [(m, m.eager) for m in open_modes() if not m.paused and isinstance(m.eager, EagerUseHandler)]
 
 
+@inline_only_recursively
 def _take_over(function: type[Function], args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
     if not open_modes() or not (function in _references or _is_foreign(function)):
         return None
@@ -119,7 +121,7 @@ def _run_operator(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _plan_unregistered(batches: Batches, call: Call) -> Callable[[], Any] | None:
-    """Let an op that reads examples have a backward of its own, if its parameters need no owners."""
+    """Let an op that reads examples keep its own backward, if its parameters need no owners."""
     for mode, handler in batches:
         recorder = handler.recorder
         tags = [tag for _, tag in handler.derived.tracked_among(op_tensors(call.args, call.kwargs))]
