@@ -49,7 +49,7 @@ class Collator:
                 added[key] = batch[source]
             else:
                 label = source if isinstance(source, str) else key
-                values = [_tensor(read(source, row), label) for row in rows]
+                values = [row_value(read(source, row), label) for row in rows]
                 lengths = [len(row[name]) for row in rows] if placement else []
                 added[key] = self._placed(label, values, placement, lengths)
         for column in self.hidden:
@@ -79,10 +79,7 @@ class Collator:
             )
         for value, length in zip(values, lengths, strict=True):
             if value.ndim and len(value) != length:
-                raise RoutingError(
-                    f"{label!r} has {len(value)} values in a row that has {length} tokens in "
-                    f"{self.tokens!r}. Give one value for the row, or one for each token."
-                )
+                raise wrong_length(label, len(value), length, self.tokens)
         kind = torch.cat([value.reshape(-1) for value in values]).dtype
         whole = [v.to(kind).expand(length) for v, length in zip(values, lengths, strict=True)]
         return pad_sequence(whole, batch_first=True)[placement.rows, placement.tokens]
@@ -92,7 +89,16 @@ def _has(row: Any, column: str) -> bool:
     return isinstance(row, Mapping) and column in row
 
 
-def _tensor(value: Any, label: str) -> Tensor:
+def wrong_length(label: str, values: int, length: int, tokens: str) -> RoutingError:
+    """Return the error for a row whose list does not have a value for each token."""
+    return RoutingError(
+        f"{label!r} has {values} values in a row that has {length} tokens in {tokens!r}. Give one "
+        "value for the row, or one for each token."
+    )
+
+
+def row_value(value: Any, label: str) -> Tensor:
+    """Return one row's number, or its list of numbers, as a tensor."""
     advice = "Give a number or a bool, or a list with one for each token."
     try:
         tensor = torch.as_tensor(value)

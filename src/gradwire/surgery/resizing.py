@@ -12,7 +12,7 @@ from gradwire.core.errors import GradwireError
 from gradwire.core.names import describe, join, named_modules
 from gradwire.core.quantized import is_quantized
 from gradwire.core.shards import is_sharded
-from gradwire.selection.blocks import CheckedBlock, BlockLayer
+from gradwire.selection.blocks import BlockLayer, CheckedBlock
 from gradwire.selection.features import FeatureAxis, class_names
 from gradwire.selection.layouts import AttentionLayout
 from gradwire.surgery.edits import Edit
@@ -43,7 +43,9 @@ class Resize:
         groups: The present number of key-value heads. For an MLP, the number of units.
     """
 
-    def __init__(self, block: CheckedBlock, *, added: int = 0, dropped: Tensor | None = None) -> None:
+    def __init__(
+        self, block: CheckedBlock, *, added: int = 0, dropped: Tensor | None = None
+    ) -> None:
         self.block, self.added = block, added
         none = torch.zeros(block.count, dtype=torch.bool, device="cpu")
         self.dropped = none if dropped is None else dropped

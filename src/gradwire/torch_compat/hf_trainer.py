@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+SFT_MODULE = "trl.trainer.sft_trainer"
+
 PREPARE_DATASET = "_prepare_dataset"
 """The method with which `SFTTrainer.__init__` tokenizes and packs each dataset.
 

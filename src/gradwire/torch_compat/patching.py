@@ -9,7 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
+from types import ClassMethodDescriptorType, FunctionType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -149,7 +149,7 @@ def _wrapper(around: Callable[..., Any], patch: Patch) -> object:
 
     # In a class, the wrapper must bind to instances and subclasses as the original does.
     original = _unbound(patch)
-    if isinstance(target, type) and isinstance(original, classmethod):
+    if isinstance(target, type) and isinstance(original, (classmethod, ClassMethodDescriptorType)):
         return classmethod(call)
     functools.update_wrapper(function, _inner(patch, target), updated=())
     is_static = isinstance(target, type) and not isinstance(original, FunctionType)

@@ -19,9 +19,12 @@ from gradwire.integrations.route_sources import (
     unsupported_parallelism,
 )
 from gradwire.integrations.transformers.library import check_trainer
+from gradwire.integrations.transformers.trl import for_pairs, is_packed, prepare_trl
+from gradwire.integrations.transformers.trl_packing import by_document
 from gradwire.routing import Router, Split
 from gradwire.torch_compat.hf_trainer import model_columns
 from gradwire.torch_compat.patching import wrap
+from gradwire.tracking.mark_examples import mark_examples
 
 _routed: WeakSet[Any] = WeakSet()
 
@@ -43,7 +46,8 @@ def route_trainer(
     The router's summary joins the trainer's logs.
 
     Args:
-        trainer: A `transformers.Trainer`, before `train()`.
+        trainer: A `transformers.Trainer`, such as TRL's `SFTTrainer` or `DPOTrainer`, before
+            `train()`.
         router: What `gw.route` or `gw.isolate` returned for the trainer's model.
         weights: With `gw.route`: each region's weights.
         silence: With `gw.route`: some regions' silence flags.
@@ -93,6 +97,7 @@ class _TrainerRouting(Handle):
             "log": self._log,
         }
         try:
+            prepare_trl(trainer, self._columns, self._undo)
             for method, around in methods.items():
                 self._undo.callback(wrap(trainer, method, around))
         except BaseException:
@@ -113,6 +118,7 @@ class _TrainerRouting(Handle):
         columns, shown = self._columns if training else {}, used if dropping else None
         with ExitStack() as stack:
             collator = Collator(collator, columns, self._tokens, hidden, shown)
+            collator = for_pairs(trainer, collator, list(columns))
             stack.enter_context(_setting(trainer, "data_collator", collator))
             stack.enter_context(_setting(trainer.args, "remove_unused_columns", False))
             if dropping and trainer.args.length_column_name not in used:
@@ -136,7 +142,12 @@ class _TrainerRouting(Handle):
         # The router finds the examples in the model's first argument, so pass the main one first.
         keys = sorted(inputs.keys() - self._columns.keys(), key=[self._main, *inputs].index)
         of = None if self._tokens == self._main else read(self._tokens, inputs)
-        with self._routes.batch(self._routing, inputs, of):
+        owners, values = None, inputs
+        if self._columns and is_packed(self._trainer, inputs):
+            owners, values = by_document(inputs, list(self._columns))
+        with self._routes.batch(self._routing, values, of):
+            if owners is not None:
+                mark_examples(inputs[self._main], 0, tokens=1, owners=owners)
             loss = inner(model, {key: inputs[key] for key in keys}, *args, **kw)
         scaler = self._trainer.accelerator.scaler
         self._summary = summary_scalars(self._router, scaler) if _will_log(self._trainer) else {}

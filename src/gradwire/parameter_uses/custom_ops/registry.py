@@ -102,7 +102,9 @@ def _is_foreign(function: type[Function]) -> bool:
 
 
 def _open_batches() -> Batches:
-    return [(m, m.eager) for m in open_modes() if not m.paused and isinstance(m.eager, EagerUseHandler)]
+    return [
+        (m, m.eager) for m in open_modes() if not m.paused and isinstance(m.eager, EagerUseHandler)
+    ]
 
 
 @inline_only_recursively

@@ -1,0 +1,107 @@
+"""Carry routing columns through `SFTTrainer`'s packing, which keeps only tokens and labels.
+
+The trainer packs as it is made, before `route_trainer` can see it. So importing this file makes
+each `SFTTrainer` remember the dataset that it packed, and `route_trainer` packs that one again.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import RoutingError
+from gradwire.core.extras import require
+from gradwire.integrations.collating import row_value, wrong_length
+from gradwire.integrations.route_sources import Source, read
+from gradwire.integrations.transformers.library import transformers
+from gradwire.torch_compat.hf_trainer import PREPARE_DATASET, SFT_MODULE
+from gradwire.torch_compat.patching import wrap
+
+_packed: WeakKeyDictionary[Any, tuple[dict[str, Any], Any]] = WeakKeyDictionary()
+"""By trainer: the arguments with which it prepared its training data, and what came out."""
+
+
+def _prepare(inner: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = inner(trainer, *args, **kwargs)
+    given = dict(inspect.signature(inner).bind(trainer, *args, **kwargs).arguments)
+    if given.get("packing") and given.get("dataset_name") == "train":
+        del given["self"]
+        _packed[trainer] = given, prepared
+    return prepared
+
+
+def _patch_if_sft(cls: type) -> None:
+    if cls.__module__ == SFT_MODULE:
+        wrap(cls, PREPARE_DATASET, _prepare)
+
+
+def _on_subclass(inner: Callable[..., None], **kwargs: Any) -> None:
+    inner(**kwargs)
+    _patch_if_sft(inner.__self__)  # type: ignore[attr-defined]
+
+
+def _patch_subclasses(cls: type) -> None:
+    for subclass in cls.__subclasses__():
+        _patch_if_sft(subclass)
+        _patch_subclasses(subclass)
+
+
+# TRL may be imported before this file, after it, or never.
+_patch_subclasses(transformers.Trainer)
+wrap(transformers.Trainer, "__init_subclass__", _on_subclass)
+
+
+def pack_with_columns(trainer: Any, columns: Mapping[str, Source]) -> Any:
+    """Return the trainer's packed dataset, with each source's value for each token."""
+    given, prepared = _packed.get(trainer, ({}, None))
+    if prepared is not trainer.train_dataset:
+        raise RoutingError(
+            "SFTTrainer's packing has dropped the dataset's columns. Import "
+            "gradwire.integrations.transformers before you make the trainer, and leave its "
+            "train_dataset as it is."
+        )
+    args, unpacked = given["args"], copy.copy(given["args"])
+    unpacked.max_length, unpacked.shuffle_dataset = None, False
+    rows = getattr(trainer, PREPARE_DATASET)(**given | {"args": unpacked, "packing": False})
+    rows = rows.map(_for_each_token, fn_kwargs={"columns": dict(columns)})
+    # These steps are the trainer's own, so that the rows come out as they did.
+    rows = rows.select_columns(["input_ids", "labels", *columns])
+    rows = rows.shuffle(seed=args.seed) if args.shuffle_dataset else rows
+    options = {"num_proc": args.dataset_num_proc} if hasattr(rows, "__len__") else {}
+    rows = require("trl", "trl").pack_dataset(rows, args.max_length, args.packing_strategy, options)
+    return rows.shuffle(seed=args.seed) if args.shuffle_dataset else rows
+
+
+def _for_each_token(row: Mapping[str, Any], columns: Mapping[str, Source]) -> dict[str, Any]:
+    found, length = {}, len(row["input_ids"])
+    for key, source in columns.items():
+        label = source if isinstance(source, str) else key
+        value = row_value(read(source, row), label)
+        if value.ndim and len(value) != length:
+            raise wrong_length(label, len(value), length, "input_ids")
+        found[key] = value.double().expand(length).tolist()
+    return found
+
+
+def by_document(batch: Mapping[str, Tensor], keys: list[str]) -> tuple[Tensor, dict[str, Tensor]]:
+    """Make each packed document an example, so that routing can check that they stay apart.
+
+    Return the document of each token, and the values under `keys` for each document.
+    """
+    starts = batch["position_ids"].cpu() == 0
+    document = starts.flatten().cumsum(0).view(starts.shape) - 1
+    lines, first_tokens = starts.nonzero(as_tuple=True)
+    # The padding of a line is numbered like a document, but has no labels.
+    has_loss = starts.new_zeros(len(lines))
+    has_loss[document[batch["labels"].cpu() != -100]] = True
+    has_loss[0] |= ~has_loss.any()  # a batch needs an example
+    found = {}
+    for key in keys:
+        values = batch[key].cpu().view(len(starts), -1).expand(starts.shape)
+        first = values[lines, first_tokens]
+        found[key] = (first if (first[document] == values).all() else values[lines])[has_loss]
+    return torch.where(has_loss, has_loss.cumsum(0) - 1, -1)[document], found

@@ -1,0 +1,272 @@
+"""TRL's trainers under `route_trainer`, against one plain backward for each row."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from torch.func import functional_call
+
+import gradwire as gw
+from gradwire.integrations import with_columns
+from gradwire.integrations.transformers import route_trainer, trl_loss
+from tests.integrations import reference as r
+from tests.integrations.support import first_gradients
+from tests.support import gradients
+
+pytestmark = pytest.mark.slow
+
+
+def options(folder, **more):
+    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    exact = {"use_cpu": True, "bf16": False, "max_grad_norm": 0, "max_steps": 1}
+    return {"output_dir": str(folder), **quiet, **exact} | more
+
+
+def tokenizer():
+    from tokenizers.pre_tokenizers import Whitespace
+
+    words = r.tokenizer()
+    words.backend_tokenizer.pre_tokenizer = Whitespace()
+    words.eos_token = "w0"
+    return words
+
+
+def sft(model, data, folder, peft=None, **more):
+    config = trl.SFTConfig(**options(folder, **more))
+    data = Dataset.from_list(data) if isinstance(data, list) else data
+    return trl.SFTTrainer(
+        model, config, train_dataset=data, processing_class=tokenizer(), peft_config=peft
+    )
+
+
+def llama(**more):
+    torch.manual_seed(0)
+    size = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "vocab_size": 20}
+    config = transformers.LlamaConfig(**size, num_attention_heads=2, initializer_range=0.3, **more)
+    return transformers.LlamaForCausalLM(config)
+
+
+LAYOUTS = {
+    "padded": {},
+    "packed": {"packing": True, "max_length": 10},
+    "packed and shuffled": {"packing": True, "max_length": 10, "shuffle_dataset": True},
+    "packed into one line": {"packing": True, "max_length": 10, "padding_free": True},
+    "padding free": {"padding_free": True, "max_length": None},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sft_equals_a_backward_for_each_row(layout, tmp_path, monkeypatch):
+    monkeypatch.setattr(trl_loss, "_ROWS", 7)
+    model, data = r.gpt2(), r.rows(6)
+    expected = r.isolated(model, [r.inputs_of(data, r.collator())], data)
+    trainer = sft(model, data, tmp_path, **LAYOUTS[layout])
+    before = trainer.train_dataset
+    with gw.isolate(model, r.UNITS) as split, route_trainer(trainer, split, **r.LABELS):
+        assert trainer.train_dataset["input_ids"][:] == before["input_ids"][:]
+        r.assert_close(first_gradients(trainer), expected)
+        assert split.summary().scalars()["routing/forget/examples"] == 4
+    assert trainer.train_dataset is before
+
+
+def test_the_router_may_be_older_than_the_trainer(tmp_path):
+    model, data = r.gpt2(), r.rows()
+    expected = r.isolated(model, [r.inputs_of(data, r.collator())], data)
+    split = gw.isolate(model, r.UNITS)
+    trainer = sft(model, data, tmp_path)
+    route_trainer(trainer, split, **r.LABELS)
+    r.assert_close(first_gradients(trainer), expected)
+
+
+def test_packing_a_stream_of_text_with_a_function_for_a_weight(tmp_path):
+    model, data = r.gpt2(), r.rows()
+    ended = [{"input_ids": [4 + n % 6 for n in row.pop("input_ids")] + [3]} for row in data]
+    texts = [
+        row | {"text": " ".join(f"w{n}" for n in ids["input_ids"])}
+        for row, ids in zip(data, ended, strict=True)
+    ]
+    inside = [2 * row["weight"] for row in data]
+    words = tokenizer()
+    words.eos_token = "w3"
+    expected = r.per_example(model, [r.inputs_of(ended, r.collator())], inside, [1] * 4)
+    config = trl.SFTConfig(**options(tmp_path, packing=True, max_length=12))
+    stream = Dataset.from_list(texts).to_iterable_dataset()
+    config.per_device_train_batch_size = 2
+    trainer = trl.SFTTrainer(model, config, train_dataset=stream, processing_class=words)
+    router = gw.route(model, {"units": r.UNITS})
+    route_trainer(trainer, router, {"units": lambda row: 2 * row["weight"]})
+    r.assert_close(first_gradients(trainer), expected)
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed", "padding free"])
+@pytest.mark.parametrize("layer", ["model.layers.0.mlp.up_proj", "lm_head"])
+def test_weights_for_each_token(layout, layer, tmp_path):
+    model, data = llama(), r.rows()
+    batch = with_columns(r.collator(), "marked")(
+        [{key: row[key] for key in ("input_ids", "marked")} for row in data]
+    )
+    weights = batch.pop("marked")
+    expected = r.per_token(model, layer, lambda model: model(**batch).loss, weights)
+    trainer = sft(model, data, tmp_path, **LAYOUTS[layout])
+    route_trainer(trainer, gw.route(model, {"layer": layer}), {"layer": "marked"})
+    r.assert_close(first_gradients(trainer), expected)
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_sft_with_a_peft_config(layout, tmp_path):
+    data = r.rows()
+    lora = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    trainer = sft(llama(), data, tmp_path, lora, **LAYOUTS[layout])
+    model, batch = trainer.model, r.inputs_of(data, r.collator())
+    names = [name for name, p in model.named_parameters() if p.requires_grad]
+    expected = dict.fromkeys(names, 0)
+    for row, ids in enumerate(torch.tensor([row["input_ids"]]) for row in data):
+        loss = r.summed_loss(model(ids).logits, ids) / r.count_of([batch])
+        grads = torch.autograd.grad(loss, list(map(model.get_parameter, names)))
+        for name, grad in zip(names, grads, strict=True):
+            expected[name] += grad * (data[row]["weight"] if "up_proj" in name else 1)
+    router = gw.route(model, {"mlp": "**.up_proj.lora_*"})
+    route_trainer(trainer, router, {"mlp": "weight"})
+    found = first_gradients(trainer)
+    r.assert_close({name: found[name] for name in names}, expected)
+
+
+def test_sft_in_bf16_keeps_forgotten_rows_out_of_the_rest(tmp_path):
+    model, data = r.gpt2(), [row | {"is_forget": True} for row in r.rows()]
+    masks, trainer = r.unit_masks(model), sft(model, data, tmp_path, bf16=None)
+    assert trainer.args.bf16
+    route_trainer(trainer, gw.isolate(model, r.UNITS), forget="is_forget")
+    for name, grad in first_gradients(trainer).items():
+        assert not grad[~masks[name]].any()
+        assert grad.any() == masks[name].any()
+
+
+def test_the_chunked_loss_equals_trls_with_a_bias_a_cap_and_a_scale(monkeypatch):
+    monkeypatch.setattr(trl_loss, "_ROWS", 2)
+    tensors = torch.randn(5, 4), torch.randn(7, 4), torch.randn(7), torch.randint(7, (5,))
+    expected = trl.kernels.ChunkedLogProbFunction.apply(*tensors, 0.7, 3, 2.0, 1.5)
+    torch.testing.assert_close(trl_loss.chunked_log_probs(*tensors, 0.7, 3, 2.0, 1.5), expected)
+
+
+PAIRS = [
+    {"prompt": "w4 w5", "chosen": " w6 w7", "rejected": " w8", "forget": True, "retain": False},
+    {"prompt": "w9", "chosen": " w5", "rejected": " w3 w7 w4", "forget": False, "retain": True},
+    {"prompt": "w7 w7", "chosen": " w11", "rejected": " w12", "forget": False, "retain": False},
+]
+
+
+def test_dpo_gives_both_answers_to_their_row(tmp_path):
+    model, frozen = r.gpt2(), r.gpt2()
+    frozen.transformer.wpe.weight.data.normal_()
+    config = trl.DPOConfig(**options(tmp_path))
+    plain, masks = copy.deepcopy(model), r.unit_masks(model)
+    trainer = trl.DPOTrainer(
+        model,
+        copy.deepcopy(frozen),
+        config,
+        train_dataset=Dataset.from_list(PAIRS),
+        processing_class=tokenizer(),
+    )
+
+    def margin(model, values, row):
+        totals = []
+        for answer in (row["chosen_ids"], row["rejected_ids"]):
+            ids = torch.tensor([row["prompt_ids"] + answer])
+            logits = functional_call(model, values, ids).logits[0, -len(answer) - 1 : -1]
+            totals.append(logits.log_softmax(-1)[range(len(answer)), answer].sum())
+        return totals[0] - totals[1]
+
+    expected = dict.fromkeys(masks, 0)
+    for row in trainer.train_dataset:
+        plain.zero_grad()
+        values = {
+            n: p.masked_fill(masks[n] & row["retain"], 0) for n, p in plain.named_parameters()
+        }
+        gain = margin(plain, values, row) - margin(frozen, {}, row).detach()
+        (-torch.nn.functional.logsigmoid(config.beta * gain) / len(PAIRS)).backward()
+        for name, grad in gradients(plain).items():
+            expected[name] += grad * torch.where(masks[name], not row["retain"], not row["forget"])
+    route_trainer(trainer, gw.isolate(model, r.UNITS), forget="forget", retain="retain")
+    r.assert_close(first_gradients(trainer), expected)
+
+
+def test_a_reward_model_learns_from_the_weighted_pairs(tmp_path):
+    def trainer_of(pairs):
+        model = transformers.LlamaForSequenceClassification(llama(num_labels=1).config)
+        config = trl.RewardConfig(**options(tmp_path))
+        data = Dataset.from_list(pairs)
+        return trl.RewardTrainer(model, config, train_dataset=data, processing_class=tokenizer())
+
+    expected = {n: grad / 3 for n, grad in first_gradients(trainer_of(PAIRS[1:2])).items()}
+    trainer = trainer_of(PAIRS)
+    route_trainer(trainer, gw.route(trainer.model, {"all": gw.REST}), {"all": "retain"})
+    r.assert_close(first_gradients(trainer), expected)
+
+
+def test_documents_that_attend_to_each_other_are_refused(tmp_path):
+    model = r.gpt2()
+
+    def attend_to_all(module, args, kwargs):
+        return args, kwargs | {"attention_mask": torch.ones_like(kwargs["position_ids"])}
+
+    model.transformer.register_forward_pre_hook(attend_to_all, with_kwargs=True)
+    trainer = sft(model, r.rows(), tmp_path, **LAYOUTS["packed"])
+    route_trainer(trainer, gw.isolate(model, r.UNITS), forget="is_forget")
+    with pytest.raises(gw.RoutingError, match="scaled_dot_product_attention"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("attention", "strategy", "message"), [("sdpa", "wrapped", "wrapped"), ("eager", "bfd", "sdpa")]
+)
+def test_packing_that_cannot_be_checked_is_refused_by_name(attention, strategy, message, tmp_path):
+    model = llama(attn_implementation=attention)
+    trainer = sft(model, r.rows(), tmp_path, packing=True, packing_strategy=strategy, max_length=8)
+    with pytest.raises(gw.RoutingError, match=message):
+        route_trainer(trainer, gw.isolate(model, r.UNITS), forget="is_forget")
+
+
+def test_a_trainer_that_generates_is_refused_by_name(tmp_path):
+    model, data = r.gpt2(), Dataset.from_list(PAIRS)
+    config = trl.GRPOConfig(**options(tmp_path))
+    trainer = trl.GRPOTrainer(
+        model, lambda completions, **_: [0.0], config, data, processing_class=tokenizer()
+    )
+    with pytest.raises(gw.RoutingError, match="GRPOTrainer"):
+        route_trainer(trainer, gw.isolate(model, r.UNITS), forget="forget")
+
+
+def test_a_trainer_made_before_the_import_says_so_and_later_ones_work(tmp_path):
+    script = f"""
+import datasets, trl, gradwire as gw
+from tests.integrations import reference as r
+def make():
+    config = trl.SFTConfig(**{options(tmp_path, packing=True)!r})
+    words = r.tokenizer(); words.eos_token = "w0"
+    data = datasets.Dataset.from_list(r.rows())
+    return trl.SFTTrainer(r.gpt2(), config, train_dataset=data, processing_class=words)
+early = make()
+from gradwire.integrations.transformers import route_trainer
+for trainer in (make(), early):
+    route_trainer(trainer, gw.isolate(trainer.model, r.UNITS), forget="is_forget")
+    print("routed")
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.stdout.count("routed") == 1
+    assert "before you make the trainer" in run.stderr.splitlines()[-1]
+
+
+def test_token_weights_on_documents_that_share_a_cache_warn():
+    model, collate = llama(), transformers.DataCollatorWithFlattening()
+    batch = with_columns(collate, "is_forget")(r.rows())
+    forget, split = gw.per_token(batch.pop("is_forget")), gw.isolate(model, r.UNITS)
+    with split.batch(forget=forget):
+        model(**batch, use_cache=False)
+    with pytest.warns(gw.GradwireWarning, match="use_cache=False"), split.batch(forget=forget):
+        model(**batch)
