@@ -1,8 +1,10 @@
+import contextlib
 import os
 
 import pytest
 import torch
 
+from tests import simulated_device
 from tests.ranks import run_on_two_ranks
 
 # TRL would report each new trainer to the Hub. `huggingface_hub` reads this as it is imported.
@@ -15,6 +17,23 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where tests make their tensors and models")
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """The device of this run. It is PyTorch's default device during each test."""
+    name = request.config.getoption("device")
+    with contextlib.nullcontext() if name == "cpu" else torch.device(name):
+        yield name
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device") != "cpu":
+        items[:] = [item for item in items if not item.get_closest_marker("cpu")]
 
 
 @pytest.fixture
@@ -36,6 +55,7 @@ def _rank_outcomes(tmp_path_factory):
 def pytest_itemcollected(item):
     if item.get_closest_marker("two_ranks"):
         item.add_marker(pytest.mark.slow)
+        item.add_marker(pytest.mark.cpu)
         item.fixturenames = [*item.fixturenames, "_rank_outcomes"]
 
 
@@ -47,8 +67,11 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def pytest_configure():
+def pytest_configure(config):
     from hypothesis import HealthCheck, settings
+
+    if config.getoption("device") == simulated_device.NAME:
+        simulated_device.register()
 
     # GRADWIRE_FUZZ=100 runs every property test at a hundred times its usual size.
     settings.register_profile(

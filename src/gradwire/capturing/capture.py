@@ -39,7 +39,7 @@ def capture(
         SelectionError: If `where` matches nothing.
     """
     selected = select_places(model, where)
-    prepare_scaler(scaler)
+    prepare_scaler(scaler, model.parameters())
     handle = Capture(model, selected, scaler)
     handle._where = where
     return handle

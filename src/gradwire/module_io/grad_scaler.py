@@ -1,5 +1,7 @@
 """The `scaler=` argument, with which rules and captures see unscaled gradients."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 from torch.amp import GradScaler
 
@@ -7,13 +9,13 @@ from gradwire.core.errors import RuleError
 from gradwire.torch_compat.amp import start_scaler
 
 
-def prepare_scaler(scaler: object) -> None:
-    """Check that `scaler` is a `GradScaler` or `None`, and have it create its scale."""
+def prepare_scaler(scaler: object, tensors: Iterable[Tensor]) -> None:
+    """Check that `scaler` is a `GradScaler` or `None`, and have it create its scale beside `tensors`."""
     if scaler is None:
         return
     if not isinstance(scaler, GradScaler):
         raise RuleError(f"scaler= needs a torch.amp.GradScaler, got {type(scaler).__name__}.")
-    start_scaler(scaler)
+    start_scaler(scaler, (tensor.device for tensor in tensors))
 
 
 def unscaled(grad: Tensor, scale: Tensor) -> Tensor:

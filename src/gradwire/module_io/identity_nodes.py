@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.open_batches import OPEN, apply_identity
-from gradwire.torch_compat.autograd import direct_apply, in_func_transform, is_node_of, node_number
+from gradwire.torch_compat.autograd import direct_apply, in_func_transform, is_made_since, is_node_of
 from gradwire.torch_compat.tensors import alias_of, version
 
 Grads = Sequence[Tensor | None]
@@ -238,14 +238,16 @@ def _check_unchanged(watched: Iterable[tuple[weakref.ref[Tensor], int, object]])
 
 
 def nodes_since(roots: Iterable[Node | None], first: int) -> Iterator[Node]:
-    """Walk the graph from `roots`, through the nodes whose sequence number is `first` or later.
+    """Walk the graph from `roots`, through the nodes that this thread has made since `first`."""
+    return walk_graph(roots, lambda node: is_made_since(node, first))
 
-    The nodes of leaf tensors are left out.
-    """
+
+def walk_graph(roots: Iterable[Node | None], enters: Callable[[Node], bool]) -> Iterator[Node]:
+    """Walk the graph through the nodes that it `enters`. Those of leaf tensors are left out."""
     pending, seen = list(roots), set()
     while pending:
         node = pending.pop()
-        if node is None or node in seen or not node.next_functions or node_number(node) < first:
+        if node is None or node in seen or not node.next_functions or not enters(node):
             continue
         seen.add(node)
         yield node

@@ -75,6 +75,10 @@ def _gradient_dtype(parameter: Tensor) -> torch.dtype:
     return own or parameter.dtype
 
 
+def _kind_of(parameter: Tensor) -> tuple[Any, ...]:
+    return _gradient_dtype(parameter), parameter.shape, parameter.requires_grad
+
+
 class _GateNode(torch.autograd.Function):
     """Returns a placeholder of the parameter's shape, and tells the guard what passes."""
 
@@ -101,7 +105,7 @@ class _Gate:
 
     def __init__(self, tensor: Tensor, guard: GradientGuard) -> None:
         self._tensor, self._address = tensor, tensor.data_ptr()
-        self._kind = (_gradient_dtype(tensor), tensor.shape, tensor.requires_grad)
+        self._kind = _kind_of(tensor)
         self.unhook: Callable[[], None] = lambda: None
         target = None
         if tensor.requires_grad:
@@ -116,16 +120,18 @@ class _Gate:
     def serves(self, tensor: Tensor) -> bool:
         if tensor is not self._tensor or is_flattened(tensor):
             return False
-        if (_gradient_dtype(tensor), tensor.shape, tensor.requires_grad) != self._kind:
+        if _kind_of(tensor) != self._kind:
             return False
         target: Any = self.tag.target
         if tensor.data_ptr() == self._address or target is None:
             return True
         # New data, as after `model.to(...)`, may come with a new `AccumulateGrad` node.
-        self._address = tensor.data_ptr()
         with torch.inference_mode(False):
             node = torch.autograd.graph.get_gradient_edge(tensor).node
-        return node is target.grad_fn.next_functions[0][0]
+        if node is not target.grad_fn.next_functions[0][0]:
+            return False
+        self._address = tensor.data_ptr()
+        return True
 
 
 class SlotGates:

@@ -1,11 +1,12 @@
 """Run an op again, and get what it gave the first time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends import cudnn
 
 from gradwire.core.containers import index_of, map_op_tensors, op_tensors
 from gradwire.kernels import Call, norms
@@ -58,10 +59,17 @@ class OpEnvironment(NamedTuple):
         if self.rng_states[1:]:
             torch.get_device_module(self.device.type).set_rng_state(self.rng_states[1], self.device)
 
-    def without_cudnn(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def without_cudnn(self) -> Iterator[None]:
         """Keep cuDNN away from a random op: its dropout has a state that cannot be rewound."""
-        is_needed = self.rng_states and self.device.type == "cuda"
-        return torch.backends.cudnn.flags(enabled=False) if is_needed else nullcontext()
+        # `cudnn.flags` would reset the other flags, and raises once `fp32_precision` has been set.
+        if is_needed := self.rng_states and self.device.type == "cuda" and cudnn.enabled:
+            cudnn.enabled = False
+        try:
+            yield
+        finally:
+            if is_needed:
+                cudnn.enabled = True
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -85,7 +85,7 @@ def rewrite(
             "gw.rewrite got no rule. Give at least one of inputs=, outputs=, params=, "
             "outputs_for_params= and backward=."
         )
-    prepare_scaler(scaler)
+    prepare_scaler(scaler, model.parameters())
     return _RewriteHandle(model, where, chains)
 
 

@@ -64,7 +64,7 @@ def _tap(tensor: Tensor, chain: RuleChain) -> Tensor:
 
 
 def _eager_hook(tensor: Tensor, chain: RuleChain) -> GradHook | None:
-    prepare_scaler(chain.scaler)
+    prepare_scaler(chain.scaler, [tensor])
     wanted = torch.is_grad_enabled() and EAGER.needs_gradient(tensor)
 
     def decide(phase: CheckpointPhase) -> GradHook | None:

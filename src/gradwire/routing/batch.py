@@ -21,6 +21,7 @@ from gradwire.tracking.example_values import ExampleValues
 from gradwire.tracking.mark_examples import MARKED_AHEAD
 from gradwire.tracking.mode import TrackingMode, mode_of, open_modes
 from gradwire.tracking.model_boundary import input_tag
+from gradwire.tracking.owner_map import keep_copies
 from gradwire.tracking.state import BatchState
 from gradwire.tracking.tags import ExampleTag
 
@@ -103,7 +104,7 @@ class Batch:
         return [
             {
                 names.index(name): ExampleValues(
-                    next(values), self._sequence(w), f"Region {name!r}"
+                    keep_copies(next(values)), self._sequence(w), f"Region {name!r}"
                 )
                 for name, w in given.items()
             }
@@ -210,6 +211,8 @@ class Batch:
                 "routed it. Zero the gradients, and change the model before router.batch(...)."
             )
         self._state.checks.check_assumptions(in_backward=False)
+        if self._sum.weights.silence:
+            self._state.checks.read_now()
         if self._state.has_uses:
             self._sum.weights.check_complete()
             self._state.sizes.check()

@@ -10,7 +10,7 @@ from gradwire.parameter_uses.partition import NO_REGION
 from gradwire.torch_compat.autograd import backward_id
 from gradwire.tracking.deferred_checks import DeferredChecks
 from gradwire.tracking.example_values import ExampleValues, broadcast_values
-from gradwire.tracking.owner_map import Shape, on_one_device
+from gradwire.tracking.owner_map import Shape, keep_copies, on_one_device
 from gradwire.tracking.ownerless_rows import refuse_padding_gradient
 from gradwire.tracking.tags import ExampleTag
 
@@ -92,7 +92,9 @@ class BatchWeights:
         """Return which entries of an op's input may teach a region: by token, if it has tokens."""
         if region == NO_REGION or tag.tokens:
             return self.of(region, tag, shape, reader) != 0
-        teachers = ExampleValues(self._teachers(region), 0, "")
+        if (region,) not in self._cache:
+            self._cache[region,] = keep_copies(self._teachers(region).clone())
+        teachers = ExampleValues(self._cache[region,], 0, "")
         return broadcast_values(teachers, tag, shape, reader, self._checks)
 
     def is_taught(self, region: int) -> bool:

@@ -4,23 +4,43 @@ A region is idle if its whole gradient is zero. So accumulation, dropped gradien
 steps need no bookkeeping, and replicas agree because their gradients do.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, distributed
+from torch.nn.utils import get_total_norm
 
 from gradwire.core.entry_mask import EntryMask
 from gradwire.core.shards import is_sharded, local, placement, shard_like
 from gradwire.parameter_uses.gates import SlotGates
 from gradwire.parameter_uses.partition import NO_REGION, Partition
 
+_PIECES_AT_ONCE = 32  # enough to need few launches, and few enough that copies stay small
 
-def _is_taught(grad: Tensor, partition: Partition, region: int) -> Tensor:
-    """Whether this rank's part of the gradient has a non-zero entry in the region."""
-    found = local(grad).to_dense().ne(0)
-    if len(partition.regions) > 1:
-        found &= shard_like(partition.mask(region, found.device), grad)
-    return found.any()
+
+def _entries_of(grad: Tensor, partition: Partition, region: int) -> Tensor:
+    """Return this rank's gradient in a region. It may have zeros in place of other entries."""
+    found, units = local(grad).to_dense(), partition.units.get(region)
+    if len(partition.regions) == 1:
+        return found
+    if isinstance(units, tuple) and not is_sharded(grad):
+        return found.narrow(partition.dim or 0, *units)
+    return found.where(shard_like(partition.mask(region, found.device), grad), 0)
+
+
+def _is_taught(pieces: Iterator[Tensor]) -> Tensor | bool:
+    """Whether any piece has an entry that is not zero."""
+    on_device, found = [], []
+    for piece in pieces:
+        if piece.is_cpu and piece.any():  # on a device, reading that would be a wait
+            return True
+        if not piece.is_cpu and piece.numel():
+            on_device.append(piece)
+        if len(on_device) == _PIECES_AT_ONCE:
+            found.append(get_total_norm(on_device, math.inf))
+            on_device = []
+    return get_total_norm(found + on_device, math.inf) != 0 if found or on_device else False
 
 
 def idle_entries(every: list[SlotGates], ids: set[int]) -> Iterator[tuple[Tensor, EntryMask]]:
@@ -34,11 +54,8 @@ def idle_entries(every: list[SlotGates], ids: set[int]) -> Iterator[tuple[Tensor
         return
     taught = torch.zeros(len(regions), dtype=torch.int32, device=stepping[0][0].device)
     for n, region in enumerate(regions):
-        for tensor, partition in stepping:
-            if tensor.grad is not None and region in partition.regions:
-                taught[n] |= _is_taught(tensor.grad, partition, region).to(taught.device)
-                if taught.is_cpu and taught[n]:  # on a device, reading it would be a wait
-                    break
+        own = [(t.grad, p) for t, p in stepping if t.grad is not None and region in p.regions]
+        taught[n] = _is_taught(_entries_of(grad, partition, region) for grad, partition in own)
     for mesh in dict.fromkeys(placement(t)[0] for t, _ in stepping if is_sharded(t)):
         for group in mesh.get_all_groups():
             distributed.all_reduce(taught, distributed.ReduceOp.MAX, group)

@@ -46,21 +46,24 @@ def to_host(
     given = [_as_tensor("The weights of region {!r}", *item, False) for item in weights.items()]
     if flags:
         given += [_as_tensor(called, *item, True) for item in flags.items()]
-    copies, devices = [], set()
-    for tensor in given:
-        if tensor.is_cpu:
-            copies.append(tensor.clone())
-        else:
-            copies.append(tensor.to("cpu", non_blocking=True))
-            devices.add(tensor.device)
-    for device in devices:
-        torch.accelerator.current_stream(device).synchronize()
+    copies = _host_copies(given)
     for name, values in zip(weights, copies, strict=False):
         if values.is_floating_point() and not values.isfinite().all():
             raise RoutingError(
                 f"The weights of region {name!r} hold NaN or infinity. Give finite numbers; "
                 "0 or False excludes an example."
             )
+    return copies
+
+
+def _host_copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy tensors to the host, with one transfer for each device."""
+    copies = [tensor.clone() if tensor.is_cpu else tensor for tensor in tensors]
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        own = [n for n, tensor in enumerate(tensors) if tensor.device == device]
+        flat = [tensors[n].flatten().contiguous().view(torch.uint8) for n in own]
+        for n, part in zip(own, torch.cat(flat).cpu().split(list(map(len, flat))), strict=True):
+            copies[n] = part.clone().view(tensors[n].dtype).view(tensors[n].shape)
     return copies
 
 

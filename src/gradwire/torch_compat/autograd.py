@@ -1,5 +1,6 @@
 """The autograd engine: the running backward, the order of nodes, and custom functions."""
 
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
+from gradwire.torch_compat.facts import mentions, require_fact
 from gradwire.torch_compat.patching import Undo, wrap
 
 _C: Any = torch._C
@@ -36,6 +38,17 @@ def node_number(node: Any) -> int:
     """Return a node's sequence number. Each thread numbers its nodes in the order it makes them."""
     number: int = node._sequence_nr()
     return number
+
+
+def is_made_since(node: Any, first: int) -> bool:
+    """Whether this thread has made a node since `next_node_number()` was `first`.
+
+    On a device, a checkpoint is recomputed on one of autograd's threads. The forward's nodes may
+    have any number there, but they are those that the running backward reaches.
+    """
+    if not first <= node._sequence_nr() < next_node_number():
+        return False
+    return backward_id() == -1 or not will_run(node)
 
 
 def is_node_of(node: object, functions: type[Function] | tuple[type[Function], ...]) -> bool:
@@ -67,20 +80,23 @@ class OutermostBackwardEnd:
     or has raised.
     """
 
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
+    def __init__(self, callback: Callable[[], None], outer_node: Callable[[], Any]) -> None:
+        self._callback, self._outer_node = callback, outer_node
         self._handles: list[RemovableHandle] = []
 
     @classmethod
-    def schedule(cls, callback: Callable[[], None]) -> "weakref.ref[OutermostBackwardEnd]":
-        """Call this during a backward. It returns a weak reference to the pending call."""
-        end = cls(callback)
+    def schedule(cls, callback: Callable[[], None], outer_node: Callable[[], Any] = running_node) -> "weakref.ref[OutermostBackwardEnd]":
+        """Call this during a backward. It returns a weak reference to the pending call.
+
+        As a backward ends, `outer_node()` gives the node that started it, if a node did.
+        """
+        end = cls(callback, outer_node)
         after_backward(end._backward_ended)
         return weakref.ref(end)
 
     def _backward_ended(self) -> None:
         # A backward's callbacks run after its last node, so a running node is an outer backward's.
-        outer = running_node()
+        outer = self._outer_node()
         following = [] if outer is None else [n for n, _ in outer.next_functions if n is not None]
         if not following:
             self._callback()
@@ -127,6 +143,11 @@ def around_engine_calls(around: Callable[[EngineCall], Any]) -> Undo:
             args = (*args, kwargs.pop("allow_unreachable"))
         return around(EngineCall(engine, *args, accumulates=accumulate_grad, **kwargs))  # type: ignore[misc]
 
+    require_fact(
+        hasattr(torch.autograd, "_engine_run_backward")
+        and "_engine_run_backward" in mentions(inspect.unwrap(torch.autograd.grad).__code__),
+        "torch.autograd.grad calls _engine_run_backward",
+    )
     return wrap(torch.autograd, "_engine_run_backward", run)
 
 

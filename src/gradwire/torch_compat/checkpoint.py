@@ -5,16 +5,18 @@ else unless the model's own code passes a `context_fn`. So we patch it.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
+from gradwire.torch_compat.facts import mentions, require_fact
 from gradwire.torch_compat.patching import Patch, Undo, replace, wrap
 
 Args = tuple[Any, ...]
@@ -39,10 +41,27 @@ def patch_both_runs(begin: Begin) -> Undo:
         ctx.run_function = _recompute_under(rerun, function, len(args))
         return output
 
-    undo = ExitStack()
-    undo.callback(wrap(checkpoint.CheckpointFunction, "forward", reentrant))
-    undo.callback(replace(checkpoint, "_checkpoint_hook", functools.partial(_hook, begin), begin))
-    return undo.close
+    with ExitStack() as undo:
+        _check_patch_is_reached()
+        undo.callback(wrap(checkpoint.CheckpointFunction, "forward", reentrant))
+        undo.callback(replace(checkpoint, "_checkpoint_hook", functools.partial(_hook, begin), begin))
+        return undo.pop_all().close
+
+
+def _check_patch_is_reached() -> None:
+    """Raise unless checkpoints still go through the names that `patch_both_runs` replaces."""
+    own: list[Any] = [v for v in vars(checkpoint).values() if isinstance(v, (type, FunctionType))]
+    own += [v for cls in own if isinstance(cls, type) for v in vars(cls).values()]
+    functions = [inspect.unwrap(getattr(v, "__func__", v)) for v in own]
+    names = {
+        name
+        for function in functions
+        if isinstance(function, FunctionType) and function.__globals__ is vars(checkpoint)
+        for name in mentions(function.__code__)
+        if isinstance(name, str)
+    }
+    needed = {"_checkpoint_hook", "recompute_fn", "CheckpointFunction", "run_function"}
+    require_fact(needed <= names and hasattr(checkpoint, "_checkpoint_hook"), "it can take part in the recomputation of a checkpoint")
 
 
 def _hook(begin: Begin, patch: Patch) -> type:

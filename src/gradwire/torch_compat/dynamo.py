@@ -5,13 +5,16 @@ Nothing here imports Dynamo before it is tracing: that takes longer than importi
 """
 
 import functools
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+
+from gradwire.torch_compat.facts import mentions, require_fact
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -75,6 +78,9 @@ def with_side_effects(body: Callable[..., Any]) -> Callable[..., Any]:
 
 def in_compiled_graph(boundary: CodeType) -> bool:
     """Whether a compiled graph is on the stack between the caller and the code `boundary`."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    _check_graph_call()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not boundary:
         is_wrapper = frame.f_code.co_name == "_fn"
@@ -82,6 +88,14 @@ def in_compiled_graph(boundary: CodeType) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+@functools.cache
+def _check_graph_call() -> None:
+    methods = vars(torch._dynamo.output_graph.OutputGraph).values()
+    codes = [inspect.unwrap(m).__code__ for m in methods if isinstance(m, FunctionType)]
+    found = any(_GRAPH_CALL in mentions(code) for code in codes)
+    require_fact(found, "it can tell when a compiled graph is running")
 
 
 def output_graph(context: Any) -> Any:

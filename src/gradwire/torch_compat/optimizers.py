@@ -13,15 +13,17 @@ from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 
 from gradwire.torch_compat.dynamo import uncompiled
+from gradwire.torch_compat.facts import mentions, require_fact
 from gradwire.torch_compat.patching import Patch, Undo, replace
 
-_STEP_FILE = Optimizer.profile_hook_step.__code__.co_filename
+_STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+_STEP_PLACE = _STEP_CODE.co_name, _STEP_CODE.co_filename  # Dynamo runs a copy of the code
 _GLOBAL_POST_HOOKS = vars(sys.modules[Optimizer.__module__])["_global_optimizer_post_hooks"]
 
 
 def is_step_frame(frame: FrameType) -> bool:
     """Whether the frame is a call of that wrapper."""
-    return frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == _STEP_FILE
+    return (frame.f_code.co_name, frame.f_code.co_filename) == _STEP_PLACE
 
 
 def stepping_optimizers() -> list[Optimizer]:
@@ -50,6 +52,11 @@ def count_post_hooks(optimizer: Optimizer) -> int:
 
 def before_post_hooks(callback: Callable[[Optimizer], None]) -> Undo:
     """Call `callback(optimizer)` when any step's update is done, ahead of every post hook."""
+    code = Optimizer.profile_hook_step(lambda: None).__code__
+    require_fact(
+        code is _STEP_CODE and {"_optimizer_step_code", "record_function"} <= {*mentions(code)},
+        "one wrapper runs the hooks around each Optimizer.step",
+    )
 
     def make(patch: Patch) -> object:
         def step_code(optimizer: Optimizer) -> None:

@@ -1,5 +1,6 @@
 """Tensors: views, version counters, memory, `torch.func` wrappers and hooks."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.torch_compat.function_modes import no_torch_function
+from gradwire.torch_compat.facts import require_fact
+from gradwire.torch_compat.function_modes import no_torch_dispatch, no_torch_function
 
 _C: Any = torch._C
 
@@ -94,10 +96,22 @@ def allow_in_place(view: Tensor) -> None:
 def is_from_one_view_write(grad: Tensor) -> bool:
     """Whether a base's gradient came from an in-place op on a view of it, and from nothing else.
 
-    That op's `CopySlices` node writes twice into a new tensor. Adding a second gradient to it
-    either writes a third time or makes another tensor.
+    That op's `CopySlices` node writes a fixed number of times into a new tensor. Adding a second
+    gradient to it either writes once more or makes another tensor.
     """
-    return version(grad) == 2
+    return version(grad) == _writes_of_copy_slices()
+
+
+@functools.cache
+def _writes_of_copy_slices() -> int:
+    """Count them by calling such a node, so that another count in another torch does no harm."""
+    with no_torch_function(), no_torch_dispatch(), torch.enable_grad():
+        base: Any = torch.zeros(2, device="cpu", requires_grad=True).clone()
+        base[:1].add_(1)
+        with torch.no_grad():
+            writes = version(base.grad_fn(torch.ones(2, device="cpu"))[0])
+    require_fact(writes > 1, "it can recognise the gradient of an in-place op on a view")
+    return writes
 
 
 def is_func_wrapped(tensor: Tensor) -> bool:

@@ -84,7 +84,11 @@ class DeferredChecks:
         if self._on_device:
             after_backward(self._read_conditions)
 
-    def _read_conditions(self) -> None:
+    def read_now(self) -> None:
+        """Wait for the conditions that are on a device: the forward's own results rely on them."""
+        self._read_conditions("The outputs of this batch")
+
+    def _read_conditions(self, spoilt: str = "The gradients of this backward") -> None:
         checks, self._on_device = self._on_device, []
         if not checks:
             return
@@ -92,4 +96,4 @@ class DeferredChecks:
         results = torch.stack([condition.to(device) for condition, _ in checks]).tolist()
         for holds, (_, refusal) in zip(results, checks, strict=True):
             if not holds:
-                raise RoutingError(f"{refusal} The gradients of this backward are not valid.")
+                raise RoutingError(f"{refusal} {spoilt} are not valid.")

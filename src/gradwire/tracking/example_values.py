@@ -12,6 +12,7 @@ from gradwire.tracking.owner_map import (
     PADDING,
     OwnerMap,
     Shape,
+    is_complete,
     is_readable,
     on_one_device,
     to_grid,
@@ -167,7 +168,7 @@ def broadcast_values(
     if 0 in tuple(shape):
         return values.new_zeros(())
     values = on_one_device(values, index[0])[0]
-    if ids is None:
+    if is_complete(tag.examples):
         return values[tuple(index)]
     return torch.cat([values, torch.zeros_like(values[:1])])[tuple(index)]  # `PADDING` is -1
 
@@ -175,7 +176,7 @@ def broadcast_values(
 def _owners(owner_map: OwnerMap, shape: Shape, refusal: str, checks: DeferredChecks) -> Tensor:
     """Return a map's grid, and refuse it if an entry does not have exactly one owner."""
     grid = to_grid(owner_map, shape)
-    if owner_map.ids is None:
+    if is_complete(owner_map):
         return grid
     if 0 not in tuple(shape):
         checks.require((grid >= PADDING).all(), refusal)

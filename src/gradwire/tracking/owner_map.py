@@ -5,12 +5,17 @@ broadcasts to the tensor's shape. Rules turn a map into a grid when an op moves 
 run the op on the grid, and turn the result back into a map.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradwire.torch_compat.function_modes import no_torch_dispatch
+from gradwire.torch_compat.tensors import base_of
 
 EXAMPLES = -1
 """The `sequence` of a map whose owners are examples, not token positions."""
@@ -25,6 +30,11 @@ The order of these three matters: where entries are combined, the highest number
 """
 
 Shape = Sequence[int]
+
+_copies = WeakIdKeyDictionary()
+"""For each tensor that `keep_copies` got, its copies by device."""
+_complete = WeakIdKeyDictionary()
+"""The ids on a device that are known to give each entry an owner."""
 
 
 class OwnerMap(NamedTuple):
@@ -78,11 +88,48 @@ def is_readable(tensor: Tensor) -> bool:
     return not torch.compiler.is_dynamo_compiling() and tensor.is_cpu
 
 
+def is_on_device(owner_map: OwnerMap) -> bool:
+    """Whether a map has ids, and reading them would be a wait."""
+    return owner_map.ids is not None and not owner_map.ids.is_cpu
+
+
 def on_one_device(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Put two tensors on one device. Nothing is copied to the host, as that would be a wait."""
     if first.is_cpu:
-        return first.to(second.device, non_blocking=True), second
-    return first, second.to(first.device, non_blocking=True)
+        return sent_to(first, second.device), second
+    return first, sent_to(second, first.device)
+
+
+def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device without waiting. See also `keep_copies`."""
+    if tensor.device == device:
+        return tensor
+    copies = None if torch.compiler.is_dynamo_compiling() else _copies.get(base_of(tensor))
+    if copies is None:
+        return tensor.to(device, non_blocking=True)
+    if device not in copies:
+        with torch.inference_mode(False):
+            copies[device] = base_of(tensor).to(device, non_blocking=True)
+    return copies[device].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[no-any-return]
+
+
+def keep_copies(tensor: Tensor) -> Tensor:
+    """Have `sent_to` copy a host tensor, which nothing will edit, only once. Return it."""
+    _copies[tensor] = {}
+    return tensor
+
+
+def regular_ids(length: int, inner: int, size: int) -> Tensor:
+    """Return `i // inner % size` for each `i` below `length`, on the host. Do not edit it."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.arange(length, device="cpu") // inner % size
+    return _kept_ids(length, inner, size)
+
+
+@functools.lru_cache(maxsize=32)  # the layers of a model ask for the same few
+def _kept_ids(length: int, inner: int, size: int) -> Tensor:
+    with torch.inference_mode(False), no_torch_dispatch():
+        return keep_copies(torch.arange(length, device="cpu") // inner % size)
 
 
 def to_grid(owner_map: OwnerMap, shape: Shape, full: Sequence[int] = ()) -> Tensor:
@@ -92,12 +139,11 @@ def to_grid(owner_map: OwnerMap, shape: Shape, full: Sequence[int] = ()) -> Tens
     """
     _, dims, inner, size, ids = owner_map
     lengths = [shape[d] for d in dims]
-    device = "cpu" if ids is None else ids.device
     if ids is not None and inner == 1 and len(ids) == math.prod(lengths) == size:
         grid = ids.view(lengths)
     else:
-        flat = torch.arange(math.prod(lengths), device=device) // inner % size
-        grid = (flat if ids is None else ids[flat]).view(lengths)
+        flat = regular_ids(math.prod(lengths), inner, size)
+        grid = (flat if ids is None else ids[sent_to(flat, ids.device)]).view(lengths)
     grid = grid.permute([dims.index(d) for d in sorted(dims)])
     grid = grid.reshape([n if d in dims else 1 for d, n in enumerate(shape)])
     return grid.expand([n if d in full else grid.shape[d] for d, n in enumerate(shape)])
@@ -125,10 +171,25 @@ def from_grid(sequence: int, grid: Tensor) -> OwnerMap | None:
     return OwnerMap(sequence, dims, 1, ids.numel(), ids)
 
 
+def picked_from(source: OwnerMap, grid: Tensor) -> OwnerMap | None:
+    """Do `from_grid` for a grid whose entries were picked from those of `source`."""
+    picked = from_grid(source.sequence, grid)
+    is_eager = not torch.compiler.is_dynamo_compiling()
+    if is_eager and picked is not None and is_on_device(picked) and is_complete(source):
+        _complete[picked.ids] = None
+    return picked
+
+
+def is_complete(owner_map: OwnerMap) -> bool:
+    """Whether each entry is known to have one owner, without reading any ids."""
+    ids = owner_map.ids
+    return ids is None or (not torch.compiler.is_dynamo_compiling() and ids in _complete)
+
+
 def common_owner_along(grid: Tensor, dims: Sequence[int]) -> Tensor:
     """Return the grid of a sum over `dims`, which stay as axes of length one."""
     top = grid.amax(list(dims), keepdim=True)
-    return torch.where(clashes(grid, top).sum(list(dims), keepdim=True) > 0, SEVERAL, top)
+    return top.masked_fill(clashes(grid, top).any(list(dims), keepdim=True), SEVERAL)
 
 
 def clashes(grid: Tensor, owners: Tensor) -> Tensor:
@@ -152,6 +213,8 @@ def merge(first: OwnerMap, second: OwnerMap, shape: Shape) -> OwnerMap | None:
     left, right = on_one_device(to_grid(first, shape), to_grid(second, shape))
     if is_readable(left) and torch.equal(left, right):
         return first
+    if is_complete(first) and is_complete(second):
+        return from_grid(first.sequence, left.masked_fill(left != right, SEVERAL))
     top = torch.maximum(left, right)
     clash = clashes(left, top) | clashes(right, top)
     return from_grid(first.sequence, torch.where(clash, SEVERAL, top))

@@ -13,6 +13,7 @@ from gradwire.tracking.owner_map import (
     along,
     common_owner_along,
     from_grid,
+    is_complete,
     is_readable,
     on_one_device,
     to_grid,
@@ -29,7 +30,7 @@ def with_gaps_filled(
     it, that is refused as mixing.
     """
     ids = owner_map.ids
-    if ids is None or (is_readable(ids) and not bool((ids == NOBODY).any())):
+    if ids is None or is_complete(owner_map) or (is_readable(ids) and NOBODY not in ids):
         return owner_map
     grid = to_grid(owner_map, shape)
     if len(owner_map.dims) <= 1 and len(shape):
@@ -41,17 +42,18 @@ def with_gaps_filled(
         for other in known:
             grid, full = on_one_device(grid, to_grid(other.on_dims((dim,)), shape))
             grid = torch.where(((grid == full) | (grid == NOBODY)).all(), full, grid)
-    for d in owner_map.dims if is_readable(grid) else ():
+    for d in owner_map.dims:
         common = common_owner_along(grid, [d])  # the one example in each row or column
-        if int(common.min()) >= NOBODY:
-            grid = torch.where(grid == NOBODY, common, grid)
+        grid = torch.where((grid == NOBODY) & (common.min() >= NOBODY), common, grid)
     return from_grid(owner_map.sequence, grid) or owner_map
 
 
 def may_have_padding(owner_map: OwnerMap) -> bool:
     """Whether a map has padding, or may have some where that cannot be read."""
     ids = owner_map.ids
-    return ids is not None and (not is_readable(ids) or bool((ids == PADDING).any()))
+    if ids is None or is_complete(owner_map):
+        return False
+    return not is_readable(ids) or PADDING in ids
 
 
 def refuse_padding_gradient(tag: ExampleTag, grad: Tensor, checks: DeferredChecks) -> None:

@@ -9,11 +9,14 @@ from torch import Tensor
 from gradwire.tracking.op_rules.spec import CONTRACTED, Conditional, Link, Move, blended
 from gradwire.tracking.owner_map import (
     EXAMPLES,
+    NOBODY,
+    SEVERAL,
     OwnerMap,
     Shape,
     along,
     common_owner_along,
     from_grid,
+    is_on_device,
     is_readable,
     merge,
     to_grid,
@@ -46,6 +49,9 @@ class PropagationContext(Protocol):
 
     def check_owners(self, owner_map: OwnerMap, op: str) -> None:
         """Check later that no entry has several owners, if the ids cannot be read now."""
+
+    def checks_owners(self) -> bool:
+        """Whether `check_owners` would refuse mixing at the running op."""
 
     def check_apart(self, condition: Tensor, op: str) -> None:
         """Refuse the batch later unless a condition, which cannot be read now, holds."""
@@ -80,7 +86,7 @@ def propagate(
         if tag.examples is not None and isinstance(move, Conditional):
             moved, kind = _moved_if(tag, move, op, context)
         elif tag.examples is not None:
-            moved, kind = _moved(tag.examples, move, tensor.shape, shape)
+            moved, kind = _moved(tag.examples, move, tensor.shape, shape, tag.reaches_parameter)
         matters = False
         if kind or own_fault is not None:
             # A parameter's gradient is made without the excluded examples, so its op must not mix.
@@ -105,9 +111,12 @@ def propagate(
         if merged is None:
             fault = _worse(fault, Fault(_TWO_OWNERS, context.locate(op), reaches))
         else:
-            if merged.ids is not None and merged.ids is not tag.examples.ids:
+            if reaches and merged.ids is not None and merged.ids is not tag.examples.ids:
                 context.check_owners(merged, op)
-            examples = merged
+            # A device cannot say that its ids are regular again, but that check implies it.
+            is_checked = reaches and is_on_device(merged) and context.checks_owners()
+            regular = [m for m in (examples, moved) if is_checked and m and m.ids is None]
+            examples = regular[0] if regular else merged
         guessed, known = (moved, known) if tag.guesses else (guessed, moved)
         guesses += tuple(path for path in tag.guesses if path not in guesses)
         for positions in tag.tokens if move is not None else ():
@@ -193,7 +202,7 @@ def _moved_if(
     return moved, ""
 
 
-def _moved(owner_map: OwnerMap, move: Move, old: Shape, new: Shape) -> tuple[OwnerMap | None, str]:
+def _moved(owner_map: OwnerMap, move: Move, old: Shape, new: Shape, has_gradient: bool = False) -> tuple[OwnerMap | None, str]:
     """Return an operand's owners in the result, and the kind of fault on the way, if any."""
     if owner_map.is_trivial():
         return owner_map, ""
@@ -213,11 +222,27 @@ def _moved(owner_map: OwnerMap, move: Move, old: Shape, new: Shape) -> tuple[Own
     gone = [d for d, to in zip(owner_map.dims, dims, strict=True) if to < 0]
     if not gone:
         return owner_map.on_dims(tuple(dims)), kind
-    if owner_map.ids is not None:  # the entries that are summed together may all have one owner
-        rest = from_grid(owner_map.sequence, common_owner_along(to_grid(owner_map, old), gone))
-        if rest is not None:
-            return _moved(rest, move, old, new)
+    if (rest := _after_sum(owner_map, old, gone, has_gradient and bool(len(new)))) is not None:
+        return _moved(rest, move, old, new)
     return None, MIXED if CONTRACTED in dims and len(new) else REDUCED
+
+
+def _after_sum(owner_map: OwnerMap, shape: Shape, gone: list[int], matters: bool) -> OwnerMap | None:
+    """Return the owners of a sum over the axes `gone`, if each of its entries has just one.
+
+    The sum `matters` unless it is a loss or has no gradient.
+    """
+    if owner_map.ids is None:
+        return None
+    is_total = is_on_device(owner_map) and len(gone) == len(owner_map.dims)
+    if is_total and not matters:  # several owners are likely, and to assume that is safe
+        return None
+    grid = common_owner_along(to_grid(owner_map, shape), gone)
+    if is_total and not torch.compiler.is_dynamo_compiling():
+        grid = grid.cpu()  # it may be one example's pooling, or a part of the loss
+    elif is_on_device(owner_map) and not matters and owner_map.sequence == EXAMPLES:
+        grid = grid.masked_fill(grid == SEVERAL, NOBODY)  # to the backward, it is a constant
+    return from_grid(owner_map.sequence, grid)
 
 
 def _add_positions(tokens: list[OwnerMap], mixed: list[int], new: OwnerMap, shape: Shape) -> None:

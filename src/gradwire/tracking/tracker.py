@@ -12,8 +12,9 @@ from gradwire.core.errors import RoutingError
 from gradwire.kernels import Call, norms
 from gradwire.torch_compat.tensors import base_of
 from gradwire.tracking import inplace_writes, ownerless_rows
+from gradwire.tracking.host_indices import note_range
 from gradwire.tracking.op_rules.spec import Kind, Link, OpSpec, PerResult
-from gradwire.tracking.owner_map import SEVERAL, OwnerMap, Shape, is_readable
+from gradwire.tracking.owner_map import SEVERAL, OwnerMap, Shape, is_complete, is_readable
 from gradwire.tracking.propagate import propagate
 from gradwire.tracking.state import BatchState, ForwardState
 from gradwire.tracking.tag_store import TagStore, TracedTagStore
@@ -102,10 +103,14 @@ class ExampleTracker(ABC):
     def check_owners(self, owner_map: OwnerMap, op: str) -> None:
         """Have the batch refuse an op that gave an entry several owners on a device."""
         ids = owner_map.ids
-        if ids is None or is_readable(ids):  # `from_grid` has checked those
+        if ids is None or is_readable(ids) or is_complete(owner_map):  # `from_grid` checks the host's
             return
         if not ids.is_cpu or self.batch.sizes.has_owners:
             self.check_apart((ids != SEVERAL).all(), op)
+
+    def checks_owners(self) -> bool:
+        """Whether `check_apart` would refuse mixing at the running op."""
+        return self.forward.in_model and not self.allows_mixing() and self.batch.needs_owners
 
     def check_apart(self, condition: Tensor, op: str) -> None:
         """Have the batch refuse an op that mixes examples unless a condition holds."""
@@ -313,6 +318,9 @@ class EagerTracker(ExampleTracker):
                 self.tags.set(written, CONSTANT)
 
     def after_constant_op(self, op: OpSpec, call: Call, out: Any) -> None:
+        if op.kind is Kind.RANGE and not out.is_cpu:
+            self.has_side_effects = True
+            note_range(out, call.func, call.args, call.kwargs)
         if self.forward.in_model:
             return
         self.has_side_effects = True

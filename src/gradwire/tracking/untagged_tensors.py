@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradwire.torch_compat.autograd import node_number
+from gradwire.torch_compat.autograd import backward_id, node_number
 from gradwire.tracking.owner_map import EXAMPLES, along
 from gradwire.tracking.state import BatchState, TrackedModel
 from gradwire.tracking.tag_store import TagStore
@@ -93,8 +93,8 @@ class UntrackedGraph:
             return NodeRole.PARAMETER_USE if reaches else NodeRole.OTHER
         compiled = name == "CompiledFunctionBackward" and self._batch.has_compiled_uses
         hides_uses = compiled or name == "CheckpointFunctionBackward"
-        # Each thread numbers its own nodes, but only the batch's thread can have made a use.
-        is_new = hides_uses and node_number(node) >= self._batch.first_node
+        # Each thread numbers its own nodes, and a recomputation may not be on the batch's thread.
+        is_new = hides_uses and (backward_id() != -1 or node_number(node) >= self._batch.first_node)
         return NodeRole.PARAMETER_USE if is_new else None
 
     def clear(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.torch_compat.autograd import backward_id
+from gradwire.torch_compat.autograd import backward_id, running_node
 from gradwire.torch_compat.dynamo import uncompiled
 from gradwire.torch_compat.patching import Undo, wrap
 from gradwire.torch_compat.registry import Registry
@@ -21,6 +21,7 @@ from gradwire.torch_compat.registry import Registry
 class _BackwardCall:
     roots: object
     afterwards: list[Callable[[], None]] = field(default_factory=list)
+    outer_nodes: list[Any] = field(default_factory=list)  # those that run an inner backward now
 
 
 # Not thread-local: an accelerator's gradients arrive on autograd's own threads.
@@ -29,7 +30,7 @@ _users: Registry[object] = Registry(lambda: wrap(torch.autograd, "backward", _ba
 
 
 def see_backward_calls(owner: object) -> Undo:
-    """Make the two functions below work, until the undo or the end of `owner`."""
+    """Make the three functions below work, until the undo or the end of `owner`."""
     return _users.add(owner, owner)
 
 
@@ -40,6 +41,15 @@ def running_loss() -> Tensor | None:
         roots = roots[0]
     is_loss = isinstance(roots, Tensor) and not roots.is_nested and roots.numel() == 1
     return roots if is_loss and isinstance(roots, Tensor) else None
+
+
+def outer_node() -> Any:
+    """Return the node that started the backward which is ending, as a reentrant checkpoint does.
+
+    With several devices, that backward may end on another thread than the node's.
+    """
+    known = _running[0].outer_nodes if len(_running) == 1 else []
+    return running_node() or (known[-1] if known else None)
 
 
 def after_return(callback: Callable[[], None]) -> None:
@@ -69,6 +79,9 @@ def _start(roots: object) -> _BackwardCall:
     # Skip a reentrant checkpoint's inner call, and the one that a function mode repeats.
     if backward_id() == -1 and not any(other.roots is roots for other in _running):
         _running.append(call)
+    elif backward_id() != -1 and len(_running) == 1:
+        call.outer_nodes = _running[0].outer_nodes
+        call.outer_nodes.append(running_node())
     return call
 
 
@@ -76,6 +89,8 @@ def _start(roots: object) -> _BackwardCall:
 def _end(call: _BackwardCall) -> None:
     if call in _running:
         _running.remove(call)
+    elif call.outer_nodes:
+        call.outer_nodes.pop()
 
 
 @uncompiled

@@ -23,7 +23,7 @@ from gradwire.torch_compat.function_modes import no_torch_dispatch, no_torch_fun
 from gradwire.torch_compat.tensors import is_func_wrapped, version
 from gradwire.watching import measure
 from gradwire.watching.alerts import Alerts
-from gradwire.watching.backward_calls import after_return, running_loss
+from gradwire.watching.backward_calls import after_return, outer_node, running_loss
 from gradwire.watching.backward_observations import BackwardObservations
 from gradwire.watching.expected_changes import ChangeCollector
 from gradwire.watching.figures import RECENT
@@ -201,7 +201,7 @@ class StepRecorder:
         if not self.active or is_func_wrapped(grad) or self._is_concurrent(grad):
             return None
         if self._backward() is None:  # the last backward is over, or has raised
-            self._backward = OutermostBackwardEnd.schedule(self._finish_step)
+            self._backward = OutermostBackwardEnd.schedule(self._finish_step, outer_node)
             self._thread = threading.get_ident() if grad.is_cpu else None
             self._step, self._reached_layers = None, False
             self.optimizers.before_backward()

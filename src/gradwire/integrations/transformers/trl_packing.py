@@ -44,7 +44,7 @@ def _on_subclass(inner: Callable[..., None], **kwargs: Any) -> None:
     _patch_if_sft(inner.__self__)  # type: ignore[attr-defined]
 
 
-def _patch_subclasses(cls: type) -> None:
+def _patch_subclasses(cls: type[object]) -> None:
     for subclass in cls.__subclasses__():
         _patch_if_sft(subclass)
         _patch_subclasses(subclass)

@@ -31,7 +31,7 @@ from gradwire.module_io.call_handler import (
 from gradwire.module_io.identity_nodes import GradHook, forbid_later_writes, hook_of
 from gradwire.module_io.inplace import shared_outputs
 from gradwire.module_io.inplace.copies import call_under_torch_func, overlapping_inputs_error
-from gradwire.torch_compat.autograd import in_func_transform, next_node_number, node_number
+from gradwire.torch_compat.autograd import in_func_transform, is_made_since, next_node_number, node_number
 from gradwire.torch_compat.tensors import adopt_history, base_of, version, version_or_zero
 
 _grad_fn = operator.attrgetter("grad_fn")
@@ -113,7 +113,7 @@ def _write_back(
         if alias.grad_fn is not nodes[at]:
             shared_outputs.mark_safe(nodes[at], base)
             adopt_history(tensor, alias)
-        elif base.grad_fn is not None and node_number(base.grad_fn) > node_number(nodes[at]):
+        elif base.grad_fn is not None and is_made_since(base.grad_fn, node_number(nodes[at]) + 1):
             raise GradwireError(
                 f"{handler.label} changed an input in place through another reference to it. "
                 "gradwire cannot follow that change. Make that op out of place."
@@ -183,7 +183,7 @@ def _keep_intermediates(
             if not handler.observes or old is not base:
                 continue
             kept = inputs[source]
-        elif not handler.observes and node_number(old.grad_fn) < first_node:
+        elif not handler.observes and not is_made_since(old.grad_fn, first_node):
             continue
         if news[at] is old or (hook := handler.on_intermediate(at, kept, news[at])) is None:
             continue

@@ -21,7 +21,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from gradwire.core.errors import GradwireError
 from gradwire.core.open_batches import apply_identity
 from gradwire.module_io.call_handler import ModuleLabel
-from gradwire.module_io.identity_nodes import Grads, nodes_since
+from gradwire.module_io.identity_nodes import Grads, walk_graph
 from gradwire.module_io.nested_backward import nested_grad
 from gradwire.torch_compat.autograd import (
     after_backward,
@@ -265,7 +265,8 @@ def _outputs_behind(node: Node | None, base: Tensor) -> list[_SharedOutput]:
     """List the shared outputs in the graph between `node` and `base.grad_fn`, nearest first."""
     if not has_view(base):
         return []
-    nodes: list[Any] = list(nodes_since([node], node_number(base.grad_fn) + 1))
+    last = node_number(base.grad_fn)
+    nodes: list[Any] = list(walk_graph([node], lambda found: node_number(found) > last))
     return [found.holder.output for found in nodes if is_node_of(found, ViewOfBase)]
 
 

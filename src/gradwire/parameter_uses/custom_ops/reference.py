@@ -21,7 +21,7 @@ from gradwire.parameter_uses.eager_handler import EagerUseHandler
 from gradwire.parameter_uses.gates import ParameterTag
 from gradwire.parameter_uses.replay import OpEnvironment
 from gradwire.parameter_uses.silence import Pattern
-from gradwire.torch_compat.autograd import next_node_number, node_number
+from gradwire.torch_compat.autograd import is_made_since, next_node_number
 from gradwire.torch_compat.tensors import version_or_zero
 from gradwire.tracking.mode import TrackingMode
 from gradwire.tracking.tags import MARK_ADVICE
@@ -192,7 +192,7 @@ def _edges_below(results: list[Tensor], first_node: int) -> set[tuple[Any, int]]
         node, _ = edge = pending.pop()
         if node is not None and edge not in edges:
             edges.add(edge)
-            pending += node.next_functions if node_number(node) >= first_node else ()
+            pending += node.next_functions if node.next_functions and is_made_since(node, first_node) else ()
     return edges
 
 

@@ -17,7 +17,7 @@ from gradwire.module_io.execution import EAGER
 from gradwire.module_io.identity_nodes import GradHook, Grads, unchanged, with_grad_hook
 from gradwire.module_io.nested_backward import SavedTensorCache, nested_grad
 from gradwire.rewriting.parameter_hooks import ParameterHooks
-from gradwire.torch_compat.autograd import next_node_number, node_number, retains_graph
+from gradwire.torch_compat.autograd import is_made_since, next_node_number, retains_graph
 
 _HookFor = Callable[[KeyPath, Tensor], GradHook]
 
@@ -102,7 +102,7 @@ class _GraphHider(CallHandler):
             if node is None or node in seen:
                 continue
             seen.add(node)
-            if not node.next_functions or node_number(node) < self.first_node:
+            if not node.next_functions or not is_made_since(node, self.first_node):
                 raise GradwireError(
                     f"{self.label} uses a tensor that needs a gradient and is neither one of its "
                     "arguments nor read from its own parameters in the forward, so "

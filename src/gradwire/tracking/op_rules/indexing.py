@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire.kernels import Call
+from gradwire.tracking.host_indices import on_host_if_known, on_host_unless_traced
 from gradwire.tracking.op_rules.spec import (
     CONTRACTED,
     Kind,
@@ -21,7 +22,10 @@ from gradwire.tracking.owner_map import (
     OwnerMap,
     from_grid,
     on_one_device,
+    picked_from,
+    regular_ids,
     scattered,
+    sent_to,
     to_grid,
 )
 from gradwire.tracking.tags import TagOf
@@ -44,20 +48,20 @@ class _ParsedIndex(NamedTuple):
 
     def for_grid(self, grid: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
         """Return the grid, and an index into it that allows for its axes of length one."""
-        for item in self.items:
+        known = [on_host_if_known(i) if isinstance(i, Tensor) else i for i in self.items]
+        pairs = zip(known, self.axis, strict=True)
+        items = [_for_length_one(i) if a >= 0 and grid.shape[a] == 1 else i for i, a in pairs]
+        for item in items:
             grid = on_one_device(grid, item)[0] if isinstance(item, Tensor) else grid
-        pairs = zip(self.items, self.axis, strict=True)
         return grid, tuple(
-            _for_length_one(i) if a >= 0 and grid.shape[a] == 1 else i for i, a in pairs
+            on_one_device(item, grid)[0] if isinstance(item, Tensor) else item for item in items
         )
-
-    def tensor_axes(self) -> list[int]:
-        """Return the axes that tensors index."""
-        return [a for i, a in zip(self.items, self.axis, strict=True) if isinstance(i, Tensor)]
 
 
 def _for_length_one(item: Any) -> Any:
-    return _ALL if isinstance(item, slice) else item if isinstance(item, Tensor) else 0
+    if isinstance(item, Tensor):  # its values do not matter, and may be on a device
+        return regular_ids(1, 1, 1)[0].expand(item.shape)
+    return _ALL if isinstance(item, slice) else 0
 
 
 def _parse(index: Any, x: Tensor) -> _ParsedIndex | None:
@@ -72,7 +76,7 @@ def _parse(index: Any, x: Tensor) -> _ParsedIndex | None:
         if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
             if item.ndim == 0:
                 return None
-            items.extend(item.nonzero().unbind(1))
+            items.extend(on_host_unless_traced(item).nonzero().unbind(1))
         else:
             items.append(item)
     used = sum(1 for i in items if i is not None and i is not Ellipsis)
@@ -117,8 +121,8 @@ def _read(x: Tensor, index: _ParsedIndex | None, tag_of: TagOf) -> list[Link]:
     def move(owner_map: OwnerMap) -> OwnerMap | None:
         if all(index.whole[d] for d in owner_map.dims):
             return owner_map.on_dims(tuple(index.result_axis[d] for d in owner_map.dims))
-        grid, items = index.for_grid(to_grid(owner_map, x.shape, index.tensor_axes()))
-        return from_grid(owner_map.sequence, grid[items])
+        grid, items = index.for_grid(to_grid(owner_map, x.shape))
+        return picked_from(owner_map, grid[items])
 
     tag = tag_of(x)
     if tag is not None and not tag.is_tentative():  # the index only chooses among the entries
@@ -177,9 +181,9 @@ def _write(
             return direct
         shape = [n if d in cut or d in home else 1 for d, n in enumerate(x.shape)]
         owners = to_grid(owner_map, value.shape)
-        cells = torch.arange(math.prod(shape), device=owners.device).view(shape)
-        cells, items = index.for_grid(cells)
-        owners = owners.reshape(owners.shape[max(0, -shift) :]).to(cells.device, non_blocking=True)
+        cells = regular_ids(math.prod(shape), 1, max(math.prod(shape), 1)).view(shape)
+        cells, items = index.for_grid(sent_to(cells, owners.device))
+        owners = sent_to(owners.reshape(owners.shape[max(0, -shift) :]), cells.device)
         hit, owners = (t.reshape(-1) for t in torch.broadcast_tensors(cells[items], owners))
         return from_grid(owner_map.sequence, scattered(owners, hit, cells.numel()).view(shape))
 
@@ -228,12 +232,12 @@ def _gather(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     def move(owner_map: OwnerMap) -> OwnerMap | None:
         if all(d != dim % x.ndim and x.shape[d] == out.shape[d] for d in owner_map.dims):
             return owner_map
-        grid, at = on_one_device(to_grid(owner_map, x.shape, [dim % x.ndim]), index)
+        grid, at = on_one_device(to_grid(owner_map, x.shape, [dim % x.ndim]), on_host_if_known(index))
         for d in range(x.ndim):
             if d != dim % x.ndim:
                 at = at.narrow(d, 0, 1) if at.stride(d) == 0 and at.shape[d] else at
                 grid = grid.narrow(d, 0, min(grid.shape[d], out.shape[d]))
-        return from_grid(owner_map.sequence, torch.take_along_dim(grid, at.long(), dim))
+        return picked_from(owner_map, torch.take_along_dim(grid, at.long(), dim))
 
     return [(x, move), aligned(index, out.ndim)] if tag.is_tentative() else [(x, move)]
 

@@ -11,18 +11,22 @@ from torch import Tensor
 
 from gradwire.core.containers import index_of, op_tensors
 from gradwire.kernels import Call
+from gradwire.tracking.host_indices import on_host_if_known, on_host_unless_traced
 from gradwire.tracking.op_rules.rearranging import rearranged_after
 from gradwire.tracking.op_rules.spec import Kind, Link, OpSpec, PerResult, Rule, axes, each
-from gradwire.tracking.owner_map import NOBODY, OwnerMap, from_grid, on_one_device, to_grid
+from gradwire.tracking.owner_map import NOBODY, OwnerMap, from_grid, on_one_device, picked_from, to_grid
 from gradwire.tracking.tags import TagOf
 
 
 def _run_on_grid(call: Call, grid: Tensor) -> Any:
     """Run the op with a grid in place of its first argument."""
     operands = op_tensors(call.args, call.kwargs)
-    for other in operands:
-        grid = grid if other is call.input else on_one_device(grid, other)[0]
-    operands[index_of(call.input, operands)] = grid
+    position = index_of(call.input, operands)
+    to_host = on_host_unless_traced if call.name == "masked_select" else on_host_if_known
+    operands = [grid if n == position else to_host(t) for n, t in enumerate(operands)]
+    on_device = next((t for t in operands if not t.is_cpu), grid)
+    if call.name != "tensor_split":  # whose indices are always on the host
+        operands = [on_one_device(t, on_device)[0] for t in operands]
     return call.run_on(operands)
 
 
@@ -43,8 +47,8 @@ def _along_axes(touched_by: Callable[[Call], Any], several: bool = False) -> Rul
                 key = (owner_map.sequence, owner_map.dims)
                 if key not in grids:
                     grids[key] = _run_on_grid(call, to_grid(owner_map, x.shape, touched))
-                return from_grid(
-                    owner_map.sequence, grids[key] if index is None else grids[key][index]
+                return picked_from(
+                    owner_map, grids[key] if index is None else grids[key][index]
                 )
 
             return x, move
