@@ -27,20 +27,27 @@ def gpt2(layers: int = 4, width: int = 384) -> nn.Module:
     return GPT2LMHeadModel(config).to(DEVICE)
 
 
-def narrow_llama(layers: int = 16) -> nn.Module:
-    """A Llama of width 16 with vocabulary 64: a step is all overhead, as on a fast GPU."""
+def llama(
+    layers: int = 4, width: int = 384, units: int = 1024, vocabulary: int = 2048
+) -> nn.Module:
+    """A Llama with 4 heads."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=64,
-        hidden_size=16,
-        intermediate_size=32,
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=units,
         num_hidden_layers=layers,
         num_attention_heads=4,
         use_cache=False,
     )
     return LlamaForCausalLM(config).to(DEVICE)
+
+
+def narrow_llama(layers: int = 16) -> nn.Module:
+    """A Llama of width 16 with vocabulary 64: a step is all overhead, as on a fast GPU."""
+    return llama(layers, 16, 32, 64)
 
 
 def tokens(batch: int = 8, length: int = 128, vocabulary: int = 2048) -> Tensor:

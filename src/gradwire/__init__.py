@@ -23,6 +23,8 @@ __all__ = [
     "Handle",
     "Hold",
     "MLPLayout",
+    "Probe",
+    "ProbeBatch",
     "Record",
     "Report",
     "Router",
@@ -53,6 +55,7 @@ __all__ = [
     "masks",
     "op",
     "out_features",
+    "per_example",
     "per_token",
     "prune",
     "register_full_backward_hook",
@@ -88,6 +91,7 @@ if TYPE_CHECKING:
         straight_through,
         tap,
     )
+    from gradwire.example_gradients import Probe, ProbeBatch, per_example
     from gradwire.holding import Hold, ablate, freeze, prune, scale_updates
     from gradwire.per_loss.backward import backward
     from gradwire.region_files import load_region, save_region
@@ -134,6 +138,7 @@ else:
                 "edges",
                 "routing",
                 "per_loss",
+                "example_gradients",
                 "watching",
                 "region_files",
                 "surgery",

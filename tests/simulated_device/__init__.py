@@ -88,7 +88,9 @@ def _run(op, *args, **kwargs):
         def to_host(tensor):
             is_index = name in _HOST_INDICES and tensor is not args[0]
             is_scalar = takes_scalars and not tensor.ndim
-            is_allowed = is_scalar or (is_index and not (tensor.is_floating_point() and tensor.ndim))
+            is_allowed = is_scalar or (
+                is_index and not (tensor.is_floating_point() and tensor.ndim)
+            )
             if tensor.is_cpu and not (is_allowed or name == "_copy_from"):
                 raise RuntimeError(f"Expected all tensors of {op} to be on the same device")
             alias = _on_host(tensor)
@@ -102,7 +104,9 @@ def _run(op, *args, **kwargs):
         args = _map(to_host, args)
         # A number that stood for a tensor comes as a number again, which may need another overload.
         pairs_with_schema = zip(args, op._schema.arguments, strict=False)
-        has_number = any(str(a.type) == "Tensor" and isinstance(v, Number) for v, a in pairs_with_schema)
+        has_number = any(
+            str(a.type) == "Tensor" and isinstance(v, Number) for v, a in pairs_with_schema
+        )
         kernel = op.overloadpacket if has_number else op
         out = args[1].copy_(args[0]) if name == "_copy_from" else kernel(*args, **kwargs)
         for alias, tensor in pairs.values() if op._schema.is_mutable else ():
@@ -198,4 +202,6 @@ def register():
         ops.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         ops.impl("_thnn_fused_gru_cell", _gru_cell, key)
         # As with CUDA, `module.to(device)` then keeps each `Parameter` object.
-        ops.impl("_has_compatible_shallow_copy_type", lambda a, b: not (a.is_meta or b.is_meta), key)
+        ops.impl(
+            "_has_compatible_shallow_copy_type", lambda a, b: not (a.is_meta or b.is_meta), key
+        )

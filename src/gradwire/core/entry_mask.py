@@ -24,6 +24,7 @@ class EntryMask:
     shape: tuple[int, ...]
     dim: int | None = None
     flags: Tensor | None = field(default=None, repr=False)
+    _on_device: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def whole(self) -> bool:
@@ -37,6 +38,13 @@ class EntryMask:
         if self.dim is None:
             return self.flags
         return self.flags.view([n if d == self.dim else 1 for d, n in enumerate(self.shape)])
+
+    def on(self, device: torch.device) -> Tensor:
+        """Return `mask()` on a device, to which it is copied only once."""
+        if device not in self._on_device:
+            with torch.inference_mode(False):
+                self._on_device[device] = self.mask().to(device, non_blocking=device.type != "cpu")
+        return self._on_device[device]
 
     def count(self) -> int:
         """Return the number of entries."""

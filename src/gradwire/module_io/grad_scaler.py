@@ -10,7 +10,7 @@ from gradwire.torch_compat.amp import start_scaler
 
 
 def prepare_scaler(scaler: object, tensors: Iterable[Tensor]) -> None:
-    """Check that `scaler` is a `GradScaler` or `None`, and have it create its scale beside `tensors`."""
+    """Check a `GradScaler` or `None`, and have it create its scale beside `tensors`."""
     if scaler is None:
         return
     if not isinstance(scaler, GradScaler):

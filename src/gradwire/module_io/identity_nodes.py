@@ -18,7 +18,12 @@ from torch.autograd.graph import Node
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.open_batches import OPEN, apply_identity
-from gradwire.torch_compat.autograd import direct_apply, in_func_transform, is_made_since, is_node_of
+from gradwire.torch_compat.autograd import (
+    direct_apply,
+    in_func_transform,
+    is_made_since,
+    is_node_of,
+)
 from gradwire.torch_compat.tensors import alias_of, version
 
 Grads = Sequence[Tensor | None]

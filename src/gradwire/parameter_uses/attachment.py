@@ -18,7 +18,7 @@ from gradwire.core.slots import Slot, slots
 from gradwire.parameter_uses.batch_mode import run_reentrant_checkpoint
 from gradwire.parameter_uses.custom_ops.registry import see_custom_functions
 from gradwire.parameter_uses.derived.requests import allow_derived_inputs
-from gradwire.parameter_uses.gates import GradientGuard, SlotGates
+from gradwire.parameter_uses.gates import AtGate, GradientGuard, SlotGates
 from gradwire.parameter_uses.model_changes import ModelStructure, changed_model, check_regions_kept
 from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.silence import Pattern
@@ -35,9 +35,12 @@ from gradwire.tracking.tag_store import TagStore
 _attached: WeakSet["ModelAttachment"] = WeakSet()
 
 
-def tracked_parameters(model: nn.Module, apart_from: object = None) -> set[str]:
-    """Return the names of the model's parameters that any attachment tracks."""
-    others = [each for each in _attached if each is not apart_from]
+def routed_parameters(model: nn.Module) -> set[str]:
+    """Return the names of the model's parameters that take gradients only from batches."""
+    return _tracked_by([each for each in _attached if each.at_gate is None], model)
+
+
+def _tracked_by(others: list["ModelAttachment"], model: nn.Module) -> set[str]:
     taken = {place for each in others for gates in each.gates for place in gates.slot.places}
     return {name for slot in slots(model) if taken.intersection(slot.places) for name in slot.names}
 
@@ -46,7 +49,8 @@ class ModelAttachment:
     """Tracks some parameters of a model, until `remove`. The model keeps it alive.
 
     `partition()` says which, for the model as it is at the time of the call. Ops may mix
-    examples inside the `mixing_modules`.
+    examples inside the `mixing_modules`. With `at_gate`, which each gate then calls in the
+    backward, a forward outside a batch is a plain one. Without, it is refused.
 
     Attributes:
         gates: One for each tracked parameter. The list is edited when the model changes.
@@ -62,7 +66,9 @@ class ModelAttachment:
         partition: Callable[[], dict[Slot, Partition]],
         batch_dim: int,
         mixing_modules: Mapping[str, nn.Module],
+        at_gate: AtGate | None = None,
     ) -> None:
+        self.at_gate = at_gate
         self._partition, self._structure = partition, ModelStructure(model)
         self.model = TrackedModel(model, batch_dim, allow_mixing="" in mixing_modules)
         self.mixing_modules = {m for name, m in mixing_modules.items() if name}
@@ -85,10 +91,11 @@ class ModelAttachment:
     def _track(self, partitions: dict[Slot, Partition], structure: ModelStructure) -> None:
         """Track these parameters in place of the present ones. After an error, those stay."""
         model = self.model.module
-        if clash := tracked_parameters(model, self).intersection(s.name for s in partitions):
+        others = [each for each in _attached if each is not self]
+        if clash := _tracked_by(others, model).intersection(s.name for s in partitions):
             raise RoutingError(
-                f"Parameter {min(clash)!r} belongs to another router. Call remove() on that one "
-                "first, or give one router all the regions."
+                f"Parameter {min(clash)!r} belongs to another router or probe. Call remove() on "
+                "that one first, or give one router all the regions."
             )
         old, every = {gates.slot: gates for gates in self.gates}, []
         with ExitStack() as on_error:
@@ -96,7 +103,7 @@ class ModelAttachment:
                 if slot in old and old[slot].partition.equals(partition):
                     every.append(old.pop(slot))  # a pending backward may need this very gate
                     continue
-                guard = GradientGuard(partition, self.excused)
+                guard = GradientGuard(partition, self.excused, self.at_gate)
                 every.append(SlotGates(slot, guard, self._forget_outcomes))
                 on_error.callback(every[-1].remove)
                 every[-1].current()
@@ -210,6 +217,8 @@ class _CallInterceptor:
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
         if (mode := mode_of(self._attachment)) is not None:
             return mode.call_module(self._module, proceed, args, kwargs)
+        if self._attachment.at_gate is not None:
+            return proceed(args, kwargs)
         if torch.is_grad_enabled() and any(g.slot.get().requires_grad for g in self._gates):
             raise RoutingError(
                 f"A forward of {self._label} would record gradients outside a batch, so nothing "

@@ -39,18 +39,19 @@ class UseHandlerFactory(NamedTuple):
     reduction: RowReduction
     silence: EagerSilence
     memo: OutcomeMemo
+    handler: type[EagerUseHandler] = EagerUseHandler
 
     def eager(self, tags: TagStore, forward: ForwardState) -> OpHandler:
-        batch, reduction, silence, memo = self
+        batch, reduction, silence, memo, handler = self
         graphs = [
             UntrackedGraph(batch, tags, functools.partial(_role_of, reduction, by_owner))
             for by_owner in (False, True)
         ]
         tracker = EagerTracker(batch, forward, tags, *graphs)
-        return EagerUseHandler(tracker, silence, reduction, memo)
+        return handler(tracker, silence, reduction, memo)
 
     def traced(self, tags: TagStore, forward: ForwardState) -> OpHandler:
-        batch, reduction, silence, _ = self
+        batch, reduction, silence, *_ = self
         number = graph_objects.number_tensor(graph_objects.register(reduction), keep_alive=True)
         tracker = TracedTracker(batch, forward, TracedTagStore(tags))
         recorder = TracedUseRecorder(

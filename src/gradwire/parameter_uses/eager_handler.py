@@ -38,6 +38,7 @@ class EagerUseHandler(UseHandler):
 
     derived: EagerDerivedTensors
     tracker: EagerTracker
+    recorder_class = EagerUseRecorder
 
     def __init__(
         self,
@@ -46,7 +47,7 @@ class EagerUseHandler(UseHandler):
         reduction: RowReduction,
         memo: OutcomeMemo,
     ) -> None:
-        recorder = EagerUseRecorder(tracker, silence, reduction)
+        recorder = self.recorder_class(tracker, silence, reduction)
         super().__init__(EagerDerivedTensors(recorder, silence), reduction)
         self._silence, self._memo = silence, memo
         self._tags, self._forward = tracker.tags, tracker.forward

@@ -10,7 +10,7 @@ from gradwire.core.errors import RoutingError
 from gradwire.core.quantized import is_offloaded, is_quantized
 from gradwire.core.slots import Slot
 from gradwire.parameter_uses.partition import Partition
-from gradwire.torch_compat.autograd import direct_apply, run_early
+from gradwire.torch_compat.autograd import direct_apply, is_node_of, run_early
 from gradwire.torch_compat.fsdp import is_flattened
 from gradwire.torch_compat.modules import own_parameters
 from gradwire.torch_compat.tensors import register_first_hook
@@ -21,6 +21,11 @@ CUSTOM_FUNCTION_ADVICE = (
     "Give it a differentiable equivalent with gw.register_op(op, like=reference), or leave the "
     "parameter out of the regions; gw.mark_examples helps only with activations."
 )
+
+
+AtGate = Callable[[Any, Tensor | None], Tensor | None]
+"""`at_gate(node, grad)` returns the gradient to pass on. The node has the parameter's `partition`,
+its `device`, and the `dtype` of its gradient."""
 
 
 class ParameterTag(NamedTuple):
@@ -43,10 +48,13 @@ class GradientGuard:
     """A tensor hook that checks that a parameter's gradient is the very tensor from its gate.
 
     `excused` holds the parameters that may get other gradients too, unless those may be a batch's.
+    With `at_gate`, all may; see `ModelAttachment`.
     """
 
-    def __init__(self, partition: Partition, excused: set[Partition]) -> None:
-        self.partition, self.excused = partition, excused
+    def __init__(
+        self, partition: Partition, excused: set[Partition], at_gate: AtGate | None
+    ) -> None:
+        self.partition, self.excused, self.at_gate = partition, excused, at_gate
         self.sent: dict[int, Tensor] = {}
 
     def __call__(self, grad: Tensor | None) -> None:
@@ -56,7 +64,7 @@ class GradientGuard:
         if grad is None or self.sent.pop(id(grad), None) is not None:
             return
         self.sent.clear()
-        if self.partition in self.excused and culprit is None:
+        if (self.at_gate is not None or self.partition in self.excused) and culprit is None:
             return
         raise RoutingError(
             f"A gradient reached parameter {self.partition.name!r} by a path that the router did "
@@ -83,21 +91,29 @@ class _GateNode(torch.autograd.Function):
     """Returns a placeholder of the parameter's shape, and tells the guard what passes."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, sent: dict[int, Tensor]) -> Tensor:
-        ctx.sent = sent
+    def forward(ctx: Any, parameter: Tensor, guard: GradientGuard) -> Tensor:
+        ctx.sent, ctx.at_gate, ctx.partition = guard.sent, guard.at_gate, guard.partition
+        ctx.device, ctx.dtype = parameter.device, _gradient_dtype(parameter)
         ctx.set_materialize_grads(False)
         # Autograd casts a gradient to this dtype, so it is not cast again after the gate.
-        nothing = torch.empty((), dtype=_gradient_dtype(parameter), device=parameter.device)
+        nothing = torch.empty((), dtype=ctx.dtype, device=ctx.device)
         return nothing.expand(parameter.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if ctx.at_gate is not None:
+            grad = ctx.at_gate(ctx, grad)
         if grad is not None:
             ctx.sent[id(grad)] = grad
         return grad, None
 
 
 _apply_gate = direct_apply(_GateNode)
+
+
+def is_gate(node: object) -> bool:
+    """Whether an autograd node is a parameter's gate."""
+    return is_node_of(node, _GateNode)
 
 
 class _Gate:
@@ -110,7 +126,7 @@ class _Gate:
         target = None
         if tensor.requires_grad:
             with torch.inference_mode(False), torch.enable_grad():
-                target = _apply_gate(tensor, guard.sent)
+                target = _apply_gate(tensor, guard)
             # The node is older than any forward, so the engine would leave it to the very end. But
             # DDP and FSDP expect a layer's gradients as soon as that layer's backward is done.
             run_early(target.grad_fn)

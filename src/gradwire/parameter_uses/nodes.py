@@ -55,11 +55,11 @@ apply_use_node = direct_apply(UseNode)
 class _Redirect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, target: Tensor, passes: bool) -> Tensor:
-        ctx.passes = passes
+        ctx.passes, ctx.materialize_grads = passes, False
         return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         return None, grad if ctx.passes else None, None
 
 

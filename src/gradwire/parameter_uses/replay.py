@@ -37,6 +37,21 @@ def with_spare_statistics(call: Call) -> Call:
     return Call(call.func, call.name, args, kwargs)
 
 
+def with_stand_ins(tensor: Tensor, keep: Tensor) -> Tensor:
+    """Put the first part of a tensor that a mask keeps in place of each part that it does not.
+
+    A zero gradient would not cancel the NaN in such a part. Zeros could not stand in for it: an op
+    may have no derivative there.
+    """
+    if not tensor.numel():
+        return tensor
+    first, position = tensor, keep.flatten().byte().argmax(0, keepdim=True)
+    for dim in reversed(range(keep.ndim)):
+        if (length := keep.shape[dim]) > 1:
+            first, position = first.index_select(dim, position % length), position // length
+    return torch.where(keep, tensor, first.nan_to_num(0, 0, 0))
+
+
 class OpEnvironment(NamedTuple):
     """What an op's result depends on besides its arguments: autocast and the random generators."""
 
@@ -101,7 +116,11 @@ class SavedCall(NamedTuple):
     environment: OpEnvironment
 
     def gradients(
-        self, saved: Sequence[Tensor], wanted: Sequence[int], grad_outputs: dict[int, Tensor]
+        self,
+        saved: Sequence[Tensor],
+        wanted: Sequence[int],
+        grad_outputs: dict[int, Tensor],
+        create_graph: bool = False,
     ) -> Sequence[Tensor]:
         """Run the op on `saved`, and return the gradients of those at the indices `wanted`.
 
@@ -123,4 +142,6 @@ class SavedCall(NamedTuple):
             if not reached:
                 return [torch.zeros_like(leaf) for leaf in leaves]
             outputs, grads = [results[n] for n in reached], [grad_outputs[n] for n in reached]
-            return torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
+            return torch.autograd.grad(
+                outputs, leaves, grads, create_graph=create_graph, materialize_grads=True
+            )

@@ -15,7 +15,7 @@ from gradwire.core.arguments import check_flag, check_instance
 from gradwire.core.entries import zeroed
 from gradwire.core.errors import GradwireError, GradwireWarning
 from gradwire.core.shards import is_sharded
-from gradwire.parameter_uses.attachment import tracked_parameters
+from gradwire.parameter_uses.attachment import routed_parameters
 from gradwire.per_loss.loss_graph import LossGraph
 from gradwire.per_loss.pairs import LossTargets, resolve_pairs
 from gradwire.selection import Region
@@ -81,7 +81,7 @@ def backward(
 
 
 def _refuse_unreachable(model: nn.Module, losses: list[LossTargets]) -> None:
-    routed = tracked_parameters(model)
+    routed = routed_parameters(model)
     for slot in (slot for targets in losses for slot in targets.entries):
         if slot.name in routed:
             raise GradwireError(

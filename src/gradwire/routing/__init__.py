@@ -4,7 +4,7 @@
 adds named regions, a batch's weights, and the strategy that takes a weighted sum of the rows.
 """
 
-from gradwire.parameter_uses.attachment import tracked_parameters as routed
+from gradwire.parameter_uses.attachment import routed_parameters as routed
 from gradwire.parameter_uses.custom_ops.registry import register_op
 from gradwire.routing.batch import Batch, silenced_entries
 from gradwire.routing.isolate import Split, isolate

@@ -1,6 +1,5 @@
 """The block in which a forward is routed."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -8,9 +7,10 @@ from torch import Tensor
 
 from gradwire.core.arguments import brief
 from gradwire.core.entry_mask import EntryMask
-from gradwire.core.errors import GradwireWarning, RoutingError, suggest
+from gradwire.core.errors import RoutingError, suggest
 from gradwire.core.slots import Slot
 from gradwire.parameter_uses.attachment import ModelAttachment
+from gradwire.parameter_uses.batch_block import check_batch, tag_marked_ahead
 from gradwire.parameter_uses.batch_mode import UseHandlerFactory
 from gradwire.parameter_uses.eager_handler import EagerUseHandler
 from gradwire.parameter_uses.silence import EagerSilence, Pattern
@@ -18,7 +18,6 @@ from gradwire.routing.batch_weights import BatchWeights
 from gradwire.routing.user_weights import PerToken, to_host
 from gradwire.routing.weighted_sum import WeightedSum, revised_weights
 from gradwire.tracking.example_values import ExampleValues
-from gradwire.tracking.mark_examples import MARKED_AHEAD
 from gradwire.tracking.mode import TrackingMode, mode_of, open_modes
 from gradwire.tracking.model_boundary import input_tag
 from gradwire.tracking.owner_map import keep_copies
@@ -175,10 +174,7 @@ class Batch:
                 attachment.silenced.append(silenced)
                 self._silenced = silenced
                 mode.unseen(self._check_can_be_silenced)
-            for tensor, tag in list(MARKED_AHEAD.items()) if MARKED_AHEAD else ():
-                self._state.sizes.add_possible(tag)
-                if mode.tags.get(tensor) is None:
-                    mode.tags.set(tensor, tag)
+            tag_marked_ahead(mode, self._state)
             if self._sequences:
                 mode.unseen(self._tag_sequences, mode)
         except BaseException:
@@ -205,24 +201,11 @@ class Batch:
         self._close()
         if kind is not None:
             return
-        if added := self._attachment.follow_model():
-            raise RoutingError(
-                f"Parameter {added[0]!r} was added to the model inside a batch, which has not "
-                "routed it. Zero the gradients, and change the model before router.batch(...)."
-            )
-        self._state.checks.check_assumptions(in_backward=False)
+        check_batch(self._attachment, self._state, "its weights did nothing")
         if self._sum.weights.silence:
             self._state.checks.read_now()
         if self._state.has_uses:
             self._sum.weights.check_complete()
-            self._state.sizes.check()
-        elif not self._state.has_forward:
-            warnings.warn(
-                "This batch saw no forward of the model, so its weights did nothing. Weights bind "
-                "to the forward, not to the backward: call the model inside the block.",
-                GradwireWarning,
-                stacklevel=2,
-            )
 
 
 def silenced_entries() -> Iterator[tuple[Slot, int, EntryMask]]:

@@ -17,6 +17,7 @@ from gradwire.parameter_uses.reduction import (
     RowReduction,
     describe_use,
 )
+from gradwire.parameter_uses.replay import with_stand_ins
 from gradwire.routing.batch_weights import BatchWeights
 from gradwire.routing.layer_gradients import LayerGradients
 from gradwire.routing.row_selection import EntryWeights
@@ -224,20 +225,8 @@ class WeightedSum(RowReduction):
             tensor = tensors[position] = tensors[position].to_dense()
             keep = self.weights.may_teach(region, tag, tensor.shape, reader)
             if (mask := EntryWeights.of(keep, tensor.device).keep) is not None and mask.ndim:
-                tensors[position] = torch.where(mask, tensor, _first_kept(tensor, mask))
+                tensors[position] = with_stand_ins(tensor, mask)
         return tensors
-
-
-def _first_kept(tensor: Tensor, keep: Tensor) -> Tensor:
-    """Return the first part of a tensor that a mask keeps, in a shape that broadcasts to it.
-
-    It stands in for the other parts. Zeros could not: an op may have no derivative there.
-    """
-    position = keep.flatten().byte().argmax(0, keepdim=True)
-    for dim in reversed(range(keep.ndim)):
-        if (length := keep.shape[dim]) > 1:
-            tensor, position = tensor.index_select(dim, position % length), position // length
-    return tensor.nan_to_num(0, 0, 0)
 
 
 def _without_zero_rows(grad: Tensor) -> Tensor:

@@ -85,7 +85,9 @@ class OutermostBackwardEnd:
         self._handles: list[RemovableHandle] = []
 
     @classmethod
-    def schedule(cls, callback: Callable[[], None], outer_node: Callable[[], Any] = running_node) -> "weakref.ref[OutermostBackwardEnd]":
+    def schedule(
+        cls, callback: Callable[[], None], outer_node: Callable[[], Any] = running_node
+    ) -> "weakref.ref[OutermostBackwardEnd]":
         """Call this during a backward. It returns a weak reference to the pending call.
 
         As a backward ends, `outer_node()` gives the node that started it, if a node did.

@@ -44,7 +44,9 @@ def patch_both_runs(begin: Begin) -> Undo:
     with ExitStack() as undo:
         _check_patch_is_reached()
         undo.callback(wrap(checkpoint.CheckpointFunction, "forward", reentrant))
-        undo.callback(replace(checkpoint, "_checkpoint_hook", functools.partial(_hook, begin), begin))
+        undo.callback(
+            replace(checkpoint, "_checkpoint_hook", functools.partial(_hook, begin), begin)
+        )
         return undo.pop_all().close
 
 
@@ -61,7 +63,10 @@ def _check_patch_is_reached() -> None:
         if isinstance(name, str)
     }
     needed = {"_checkpoint_hook", "recompute_fn", "CheckpointFunction", "run_function"}
-    require_fact(needed <= names and hasattr(checkpoint, "_checkpoint_hook"), "it can take part in the recomputation of a checkpoint")
+    require_fact(
+        needed <= names and hasattr(checkpoint, "_checkpoint_hook"),
+        "it can take part in the recomputation of a checkpoint",
+    )
 
 
 def _hook(begin: Begin, patch: Patch) -> type:

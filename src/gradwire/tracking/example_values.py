@@ -18,7 +18,7 @@ from gradwire.tracking.owner_map import (
     to_grid,
 )
 from gradwire.tracking.ownerless_rows import may_have_padding
-from gradwire.tracking.tags import EARLIER_BATCH, MARK_ADVICE, ExampleTag
+from gradwire.tracking.tags import EARLIER_BATCH, MARK_ADVICE, PENALTY_ADVICE, ExampleTag
 
 NO_TOKENS = -1
 """The length of an input whose tokens are not followed."""
@@ -128,6 +128,16 @@ def assume_guesses(checks: DeferredChecks, tag: ExampleTag, for_gradients: bool)
         )
 
 
+def require_examples(tag: ExampleTag, reader: str) -> OwnerMap:
+    """Return a tag's examples, or refuse the use that `reader` names if they were lost."""
+    if tag.examples is None:
+        raise RoutingError(
+            f"{reader} cannot tell the examples apart: {tag.fault}. If a tensor has them in "
+            f"order, {MARK_ADVICE}. {PENALTY_ADVICE}"
+        )
+    return tag.examples
+
+
 def broadcast_values(
     given: ExampleValues, tag: ExampleTag, shape: Shape, reader: str, checks: DeferredChecks
 ) -> Tensor:
@@ -138,12 +148,8 @@ def broadcast_values(
     values = given.values
     if values.ndim == 0:
         return values
-    if tag.examples is None:
-        raise RoutingError(
-            f"{reader} cannot tell the examples apart: {tag.fault}. If a tensor has them in "
-            f"order, {MARK_ADVICE}. If this is a penalty, compute it under router.unrouted()."
-        )
-    _, dims, inner, size, ids = tag.examples
+    examples = require_examples(tag, reader)
+    _, dims, inner, size, ids = examples
     one_row_each = len(dims) == inner == 1 and ids is None and shape[dims[0]] == size
     if one_row_each and values.ndim == 1 and values.shape[0] == size:
         return values.view([size if d in dims else 1 for d in range(len(shape))])
@@ -151,7 +157,7 @@ def broadcast_values(
         f"{reader} reads rows that belong to no one example. If they do, {MARK_ADVICE}. If all "
         "examples share them, pass them through the layer in a call of their own."
     )
-    index = [_owners(tag.examples, shape, refusal, checks)]
+    index = [_owners(examples, shape, refusal, checks)]
     if ids is not None or size > len(values):  # owners that were stated for no input of a call
         too_few = f"{given.label} has {len(values)} values, too few for gw.mark_examples' owners."
         checks.require((index[0] < len(values)).all(), too_few)
@@ -168,7 +174,7 @@ def broadcast_values(
     if 0 in tuple(shape):
         return values.new_zeros(())
     values = on_one_device(values, index[0])[0]
-    if is_complete(tag.examples):
+    if is_complete(examples):
         return values[tuple(index)]
     return torch.cat([values, torch.zeros_like(values[:1])])[tuple(index)]  # `PADDING` is -1
 

@@ -202,7 +202,9 @@ def _moved_if(
     return moved, ""
 
 
-def _moved(owner_map: OwnerMap, move: Move, old: Shape, new: Shape, has_gradient: bool = False) -> tuple[OwnerMap | None, str]:
+def _moved(
+    owner_map: OwnerMap, move: Move, old: Shape, new: Shape, has_gradient: bool = False
+) -> tuple[OwnerMap | None, str]:
     """Return an operand's owners in the result, and the kind of fault on the way, if any."""
     if owner_map.is_trivial():
         return owner_map, ""
@@ -227,7 +229,9 @@ def _moved(owner_map: OwnerMap, move: Move, old: Shape, new: Shape, has_gradient
     return None, MIXED if CONTRACTED in dims and len(new) else REDUCED
 
 
-def _after_sum(owner_map: OwnerMap, shape: Shape, gone: list[int], matters: bool) -> OwnerMap | None:
+def _after_sum(
+    owner_map: OwnerMap, shape: Shape, gone: list[int], matters: bool
+) -> OwnerMap | None:
     """Return the owners of a sum over the axes `gone`, if each of its entries has just one.
 
     The sum `matters` unless it is a loss or has no gradient.

@@ -10,9 +10,10 @@ REDUCED, MIXED, UNKNOWN = "reduced", "mixed", "unknown"
 EARLIER_BATCH = "a tensor that has kept its graph from an earlier batch"
 MARK_ADVICE = "state the example axis with gw.mark_examples(tensor, dim)"
 MIXING_ADVICE = (
-    "One example's rows then carry the gradient of the others' losses. Keep the examples apart, "
-    "use gw.backward, or accept that with gw.route(..., allow_mixing=True)."
+    "One example's rows then carry the gradient of the others' losses. Keep the examples apart. "
+    "Or, to route, use gw.backward or accept that with gw.route(..., allow_mixing=True)."
 )
+PENALTY_ADVICE = "Compute a penalty under router.unrouted(), or outside a probe's batch."
 
 
 def reduce_to_none(tag: object, protocol: object) -> tuple[Any, ...]:

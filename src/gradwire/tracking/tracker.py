@@ -103,7 +103,9 @@ class ExampleTracker(ABC):
     def check_owners(self, owner_map: OwnerMap, op: str) -> None:
         """Have the batch refuse an op that gave an entry several owners on a device."""
         ids = owner_map.ids
-        if ids is None or is_readable(ids) or is_complete(owner_map):  # `from_grid` checks the host's
+        if (
+            ids is None or is_readable(ids) or is_complete(owner_map)
+        ):  # `from_grid` checks the host's
             return
         if not ids.is_cpu or self.batch.sizes.has_owners:
             self.check_apart((ids != SEVERAL).all(), op)

@@ -31,7 +31,12 @@ from gradwire.module_io.call_handler import (
 from gradwire.module_io.identity_nodes import GradHook, forbid_later_writes, hook_of
 from gradwire.module_io.inplace import shared_outputs
 from gradwire.module_io.inplace.copies import call_under_torch_func, overlapping_inputs_error
-from gradwire.torch_compat.autograd import in_func_transform, is_made_since, next_node_number, node_number
+from gradwire.torch_compat.autograd import (
+    in_func_transform,
+    is_made_since,
+    next_node_number,
+    node_number,
+)
 from gradwire.torch_compat.tensors import adopt_history, base_of, version, version_or_zero
 
 _grad_fn = operator.attrgetter("grad_fn")

@@ -192,7 +192,11 @@ def _edges_below(results: list[Tensor], first_node: int) -> set[tuple[Any, int]]
         node, _ = edge = pending.pop()
         if node is not None and edge not in edges:
             edges.add(edge)
-            pending += node.next_functions if node.next_functions and is_made_since(node, first_node) else ()
+            pending += (
+                node.next_functions
+                if node.next_functions and is_made_since(node, first_node)
+                else ()
+            )
     return edges
 
 

@@ -24,7 +24,7 @@ from gradwire.parameter_uses.reduction import Grads, RowReduction
 from gradwire.parameter_uses.replay import OpEnvironment, out_of_place, with_spare_statistics
 from gradwire.parameter_uses.silence import Pattern
 from gradwire.tracking.op_rules.spec import Kind, OpSpec
-from gradwire.tracking.tags import MARK_ADVICE
+from gradwire.tracking.tags import MARK_ADVICE, PENALTY_ADVICE
 
 TrackedOperands = Sequence[tuple[Tensor, TrackedTag]]
 
@@ -58,8 +58,8 @@ class GradientTrap(NamedTuple):
             + (
                 f"through {culprit}, which routing cannot see into. {CUSTOM_FUNCTION_ADVICE}"
                 if culprit
-                else "that never met the batch's examples. If it is a penalty, compute it under "
-                f"router.unrouted(). If its input holds examples, {MARK_ADVICE}."
+                else f"that never met the batch's examples. {PENALTY_ADVICE} "
+                f"If its input holds examples, {MARK_ADVICE}."
             )
         )
 

@@ -232,7 +232,9 @@ def _gather(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     def move(owner_map: OwnerMap) -> OwnerMap | None:
         if all(d != dim % x.ndim and x.shape[d] == out.shape[d] for d in owner_map.dims):
             return owner_map
-        grid, at = on_one_device(to_grid(owner_map, x.shape, [dim % x.ndim]), on_host_if_known(index))
+        grid, at = on_one_device(
+            to_grid(owner_map, x.shape, [dim % x.ndim]), on_host_if_known(index)
+        )
         for d in range(x.ndim):
             if d != dim % x.ndim:
                 at = at.narrow(d, 0, 1) if at.stride(d) == 0 and at.shape[d] else at

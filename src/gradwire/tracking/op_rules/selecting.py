@@ -14,7 +14,14 @@ from gradwire.kernels import Call
 from gradwire.tracking.host_indices import on_host_if_known, on_host_unless_traced
 from gradwire.tracking.op_rules.rearranging import rearranged_after
 from gradwire.tracking.op_rules.spec import Kind, Link, OpSpec, PerResult, Rule, axes, each
-from gradwire.tracking.owner_map import NOBODY, OwnerMap, from_grid, on_one_device, picked_from, to_grid
+from gradwire.tracking.owner_map import (
+    NOBODY,
+    OwnerMap,
+    from_grid,
+    on_one_device,
+    picked_from,
+    to_grid,
+)
 from gradwire.tracking.tags import TagOf
 
 
@@ -47,9 +54,7 @@ def _along_axes(touched_by: Callable[[Call], Any], several: bool = False) -> Rul
                 key = (owner_map.sequence, owner_map.dims)
                 if key not in grids:
                     grids[key] = _run_on_grid(call, to_grid(owner_map, x.shape, touched))
-                return picked_from(
-                    owner_map, grids[key] if index is None else grids[key][index]
-                )
+                return picked_from(owner_map, grids[key] if index is None else grids[key][index])
 
             return x, move
 

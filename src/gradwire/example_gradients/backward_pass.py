@@ -1,0 +1,154 @@
+"""One backward through a probe's batch: it collects the terms, and settles each gate."""
+
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from gradwire.core import entries
+from gradwire.core.entry_mask import EntryMask
+from gradwire.core.errors import RoutingError
+from gradwire.example_gradients.figures import BatchFigures
+from gradwire.example_gradients.measuring import measure
+from gradwire.example_gradients.owners import Owners, sum_by_number
+from gradwire.example_gradients.request import Request
+from gradwire.example_gradients.terms import StackTerm, Term, UseTerm, wide
+from gradwire.torch_compat.autograd import backward_id
+
+
+class BackwardPass:
+    """The state of one outermost backward. Only autograd keeps it alive.
+
+    `region` has the entries whose `.grad` the weights are for. `measured` leaves out those that a
+    hold has. A gate of the `shared` parameters may run more than once, in the inner backwards of
+    reentrant checkpoints. Their terms are measured at the very end.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        owners: Owners,
+        figures: BatchFigures,
+        region: Mapping[str, EntryMask],
+        measured: Mapping[str, EntryMask],
+        shared: set[str],
+    ) -> None:
+        self.request, self.owners, self.figures = request, owners, figures
+        self.has_terms = False
+        self._region, self._measured, self._shared = region, measured, shared
+        self._waiting: dict[tuple[Any, int], list[Term]] = {}  # by gate and backward
+        self._kept: defaultdict[Any, list[Term]] = defaultdict(list)
+        self._weights: Tensor | None = None
+        self._lock = threading.RLock()  # each device has a thread
+
+    def add(self, gate: Any, terms: Iterable[Term]) -> None:
+        """Leave terms for a gate that the running backward will reach."""
+        name = gate.partition.name
+        with self._lock:
+            if name in self.figures.measured or self._weights is not None:
+                raise RoutingError(
+                    f"Parameter {name!r} gets its gradient in several parts, from backwards inside "
+                    "this one, so gw.per_example cannot add them up. Use checkpoints with "
+                    "use_reentrant=False."
+                )
+            self._waiting.setdefault((gate, backward_id()), []).extend(terms)
+            self.has_terms = True
+
+    def direction(self, gate: Any) -> Tensor | None:
+        """Return the tensor in `dot` for a gate, with zeros in the entries that do not count."""
+        name = gate.partition.name
+        if name not in self._measured or (dot := self.request.direction(name)) is None:
+            return None
+        dot, mask = wide(dot.to(gate.device, non_blocking=True)), self._measured[name]
+        return dot if mask.whole else dot.where(mask.on(dot.device), 0)
+
+    def add_token_dots(self, term: UseTerm, direction: Tensor) -> None:
+        """Add a use's part of the dot products, by token."""
+        owners = self.owners
+        for tag, shape, products in term.products(direction):
+            numbers = owners.token_numbers(tag, shape, term.reader)
+            products = products.real.sum_to_size(numbers.shape).flatten()
+            part = sum_by_number(products, numbers.flatten(), owners.count * owners.length)
+            with self._lock:
+                before = self.figures.token_dots
+                self.figures.token_dots = part if before is None else before + part.to(before)
+
+    def expects(self, gate: Any) -> bool:
+        """Whether a use has come by for a gate, in the running backward."""
+        return (gate, backward_id()) in self._waiting
+
+    def settle(self, gate: Any) -> Tensor | None:
+        """Measure a gate's terms, and return what they add to its parameter's gradient."""
+        key, name = (gate, backward_id()), gate.partition.name
+        with self._lock:
+            if self.request.reweighs and self._weights is None and self.owners.count:
+                # A barrier has kept this gate waiting for every use; see `handler.py`.
+                for (other, _), terms in self._waiting.items():
+                    self._measure(other, terms)
+                self._weights = self.figures.weights(self.request)
+            terms = self._waiting.pop(key)
+        if self._weights is not None and terms:
+            return self._weighted(terms, self._weights, self._region[name])
+        if name in self._shared:
+            self._kept[gate] += terms
+        elif (total := self._measure(gate, terms)) is not None:
+            return total
+        return _sum(term.total() for term in terms)
+
+    def _measure(self, gate: Any, terms: list[Term]) -> Tensor | None:
+        """Record a parameter's figures, and return its plain gradient if that came for free."""
+        name, request = gate.partition.name, self.request
+        if name not in self._measured or not terms or not self.owners.count:
+            return None
+        dot = None if request.token_dots else self.direction(gate)
+        with torch.autocast(gate.device.type, enabled=False):
+            found = measure(terms, self._measured[name], dot, self.owners.count, request)
+        is_dense = not any(term.is_sparse for term in terms)
+        if found.stack is not None and is_dense:  # it is smaller than the terms, and quicker
+            is_whole = self._region[name].whole
+            terms[:] = [
+                StackTerm(found.stack, None if is_whole else _sum(t.total() for t in terms))
+            ]
+        total, found.total, found.stack = found.total, None, None
+        self.figures.measured[name] = found
+        return total
+
+    def _weighted(self, terms: list[Term], weights: Tensor, region: EntryMask) -> Tensor | None:
+        weighted = _sum(term.weighted(weights) for term in terms)
+        if region.whole or weighted is None or (plain := _sum(t.total() for t in terms)) is None:
+            return weighted
+        return _sum([entries.zeroed(weighted, ~region), entries.zeroed(plain, region)])
+
+    def finish(self) -> None:
+        """Measure the shared parameters, as the backward ends."""
+        while self._kept:
+            self._measure(*self._kept.popitem())
+
+
+class OpenPasses:
+    """The backwards that are running through a probe's batches. Its gates call `at_gate`."""
+
+    def __init__(self) -> None:
+        self.passes: WeakSet[BackwardPass] = WeakSet()
+
+    def at_gate(self, gate: Any, grad: Tensor | None) -> Tensor | None:
+        """Return the whole gradient that passes a gate, given the part that autograd brought."""
+        expecting = [each for each in list(self.passes) if each.expects(gate)]
+        if not expecting and grad is not None and grad.ne(0).any():
+            raise RoutingError(
+                f"A gradient reached parameter {gate.partition.name!r} from a backward inside this "
+                "one, in which gw.per_example cannot tell the examples apart. Leave that parameter "
+                "out of the probe's region."
+            )
+        total = _sum([grad, *(each.settle(gate) for each in expecting)])
+        return None if total is None else total.to(gate.dtype)
+
+
+def _sum(parts: Iterable[Tensor | None]) -> Tensor | None:
+    present = sorted((part for part in parts if part is not None), key=lambda part: part.is_sparse)
+    return functools.reduce(torch.add, present) if present else None  # dense + sparse is allowed

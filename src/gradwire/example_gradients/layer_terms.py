@@ -1,0 +1,142 @@
+"""The term of a layer that has a kernel. It keeps the layer's input and its output's gradient."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import RoutingError
+from gradwire.example_gradients.owners import Owners, RowsByOwner
+from gradwire.example_gradients.terms import Products, UseTerm, transposed, wide
+from gradwire.parameter_uses.reduction import KernelUse
+from gradwire.torch_compat.tensors import version
+
+
+class Factors(NamedTuple):
+    """A matrix for each owner, as the sum of the outer products of that owner's rows in these two.
+
+    Each has the shape `(owners, rows, features)`. For an embedding, `first` has no last axis: it
+    holds indices, which stand for one-hot vectors.
+    """
+
+    first: Tensor
+    second: Tensor
+
+
+class LayerTerm(UseTerm):
+    """The gradient of a layer's weight, or of its bias.
+
+    Attributes:
+        has_factors: Whether `factors` can be called.
+        is_product: Whether computing the gradient takes a matrix product.
+        size: The number of entries that the term keeps alive.
+    """
+
+    def __init__(
+        self, use: KernelUse, of_bias: bool, x: Tensor, grad: Tensor, owners: Owners, reader: str
+    ) -> None:
+        self._use, self._kernel, self._traits = use, use.kernel, use.kernel.traits()
+        self._of_bias, self._owners, self.reader = of_bias, owners, reader
+        self._shape, self._row_dims = grad.shape, use.kernel.row_dims(grad.ndim)
+        self._x, self._given = self._by_row(x), self._by_row(grad)
+        self._version = version(self._given)
+        self.is_product = self._traits.is_matmul and not of_bias
+        self.has_factors = self.is_product or self._traits.is_lookup
+        self.is_sparse, self.size = self._traits.is_sparse, x.numel() + grad.numel()
+
+    def _by_row(self, tensor: Tensor) -> Tensor:
+        return tensor.flatten(0, self._row_dims - 1) if self._row_dims else tensor[None]
+
+    @property
+    def _grad(self) -> Tensor:
+        if version(self._given) != self._version:
+            raise RoutingError(
+                f"{self.reader} had its output's gradient changed in place by a hook or a custom "
+                "function. Make that change out of place."
+            )
+        return self._given
+
+    @functools.cached_property
+    def rows(self) -> RowsByOwner:
+        return self._owners.rows(self._use.tag, self._shape, self._row_dims, self.reader)
+
+    @property
+    def sums_to_total(self) -> bool:
+        """Whether the owners' gradients add up to what `total` returns."""
+        return not (self.rows.has_padding or self.is_sparse)
+
+    def _gradient(self, x: Tensor, grad: Tensor) -> Tensor:
+        needs = (not self._of_bias, self._of_bias)
+        found = self._kernel.gradients(x, grad, self._use.weight_shape, needs)[self._of_bias]
+        assert found is not None
+        return found
+
+    def total(self) -> Tensor:
+        return self._gradient(self._x, self._grad)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        x, grad = self._x, self._grad
+        by_row = self.rows.spread(weights.to(grad.device)).view(-1, *[1] * (grad.ndim - 1))
+        if self.rows.has_padding and x.is_floating_point():  # its NaN is no example's
+            x, grad = x.where(by_row != 0, 0), grad.where(by_row != 0, 0)
+        if self.is_product and grad.element_size() >= 4 and x.shape[1] < grad.shape[1]:
+            return self._gradient(x * by_row.to(grad), grad)  # scale the narrower factor
+        return self._gradient(x, (wide(grad) * by_row).to(grad.dtype))
+
+    def select(self, start: int, stop: int) -> Tensor:
+        rows, count = self.rows, stop - start
+        x, grad = rows.take(self._x, start, stop), rows.take(self._grad, start, stop)
+        lengths = rows.lengths[start:stop]
+        if len(set(lengths)) == 1 and lengths[0] and (self._of_bias or self._is_batched()):
+            x, grad = x.unflatten(0, (count, -1)), grad.unflatten(0, (count, -1))
+            if self.is_product:
+                first, second = self._in_order(x.to(grad.dtype), grad)
+                return wide(first.mT.bmm(second))
+            return wide(torch.vmap(self._gradient)(x, grad))
+        pairs = zip(x.split(lengths), grad.split(lengths), strict=True)
+        parts = [wide(self._gradient(*pair)) if len(pair[1]) else self._zeros() for pair in pairs]
+        return parts[0][None] if count == 1 else torch.stack(parts)
+
+    def _is_batched(self) -> bool:
+        """Whether one call for all owners is faster. For convolutions and look-ups it is not."""
+        return self.is_product or not (self._traits.is_linear or self._traits.is_lookup)
+
+    def _zeros(self) -> Tensor:
+        x = self._x.new_zeros(1, *self._x.shape[1:])
+        found = self._gradient(x, self._grad.new_zeros(1, *self._grad.shape[1:]))
+        return torch.zeros_like(wide(found))
+
+    def _in_order(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the two in the order of the weight's axes."""
+        return (grad, x) if self._kernel.units(0) == (True, -1) else (x, grad)
+
+    def _taught(self) -> Tensor:
+        """Return the gradient, without the rows in which an embedding has looked up its padding."""
+        grad, padding = wide(self._grad), getattr(self._kernel, "padding_idx", None)
+        if padding is None:
+            return grad
+        return grad.masked_fill((self._x == padding % self._use.weight_shape[0])[:, None], 0)
+
+    def factors(self) -> Factors:
+        """Return the owners' gradients without computing them."""
+        grad = self._taught()
+        x = self._x.to(grad.dtype if self.is_product else torch.long)
+        return Factors(*map(self.rows.stacked, self._in_order(x, grad)))
+
+    def products(self, direction: Tensor) -> Products:
+        x, grad = self._x, self._grad
+        if self.is_product:  # compute the narrower of the two possible products
+            narrow, other = sorted((x.to(grad.dtype), grad), key=lambda side: side.shape[1])
+            is_first = self._in_order(x, grad)[0] is (grad if other is grad else x)
+            matrix = direction.to(grad) if is_first else direction.to(grad).T
+            found = (wide(other @ matrix) * narrow).sum(1, keepdim=True)
+        elif self.has_factors:
+            found = (direction[x] * self._taught()).sum(1, keepdim=True)
+        else:
+            found = wide(grad) * transposed(functools.partial(self._gradient, x), grad, direction)
+        yield (
+            self._use.tag,
+            self._shape,
+            found.view(self._shape[: self._row_dims] + found.shape[1:]),
+        )

@@ -1,0 +1,196 @@
+"""The block in which a forward is probed, and the figures that its backward gives."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from gradwire.core.entry_mask import EntryMask, minus
+from gradwire.core.errors import GradwireError, RoutingError
+from gradwire.core.slots import Slot
+from gradwire.example_gradients.backward_pass import BackwardPass, OpenPasses
+from gradwire.example_gradients.figures import BatchFigures
+from gradwire.example_gradients.handler import Barrier, ProbeHandler
+from gradwire.example_gradients.owners import Owners
+from gradwire.example_gradients.reduction import TermsByExample
+from gradwire.example_gradients.request import Request
+from gradwire.holding.registry import held
+from gradwire.parameter_uses.attachment import ModelAttachment
+from gradwire.parameter_uses.batch_block import check_batch, tag_marked_ahead
+from gradwire.parameter_uses.batch_mode import UseHandlerFactory
+from gradwire.parameter_uses.silence import EagerSilence
+from gradwire.torch_compat.amp import scale_of
+from gradwire.torch_compat.autograd import will_run
+from gradwire.torch_compat.fsdp import is_fsdp_unit
+from gradwire.tracking.example_values import ExampleValues
+from gradwire.tracking.mode import TrackingMode, mode_of
+from gradwire.tracking.state import BatchState
+
+_ASKED_BY = {
+    "norms": "norms=True",
+    "parameter_norms": "norms=True",
+    "dots": "dot=",
+    "token_dots": "dot= and token_dots=True",
+    "gram": "gram=True",
+    "parameter_grams": "gram=True",
+    "gradients": "keep=True",
+}
+
+
+class _Results:
+    """Starts and ends a batch's backwards. The graph keeps this alive, and it keeps no graph."""
+
+    def __init__(
+        self,
+        attachment: ModelAttachment,
+        region: Mapping[Slot, EntryMask],
+        passes: OpenPasses,
+        request: Request,
+        scaler: object,
+    ) -> None:
+        self._model, self._region, self._passes = attachment.model.module, region, passes
+        self._request, self._scaler = request, scaler
+        self.figures: dict[str, Callable[[], Any]] | None = None
+
+    def start(self, reduction: TermsByExample) -> BackwardPass:
+        region = {slot: mask for slot, mask in self._region.items() if slot.get().requires_grad}
+        holds = held(self._model)
+        free = {slot.name: minus(mask, holds.get(slot)) for slot, mask in region.items()}
+        owners = Owners(reduction.batch, self._request.groups, reduction.length)
+        parameters = {slot.name: slot.get() for slot in region}
+        state = BackwardPass(
+            self._request,
+            owners,
+            BatchFigures(parameters, owners.count, scale_of(self._scaler)),
+            {slot.name: mask for slot, mask in self._region.items()},
+            {name: mask for name, mask in free.items() if mask is not None},
+            {
+                n
+                for n, reads in reduction.checkpointed.items()
+                if reads > 1 or will_run(reduction.gates[n])
+            },
+        )
+        self._passes.passes.add(state)
+        return state
+
+    def finish(self, state: BackwardPass) -> None:
+        self._passes.passes.discard(state)
+        if state.has_terms:  # a backward for the inputs alone leaves the figures as they are
+            state.finish()
+            self.figures = state.figures.results(self._request, state.owners.length)
+
+
+class ProbeBatch:
+    """One batch of a `Probe`, as a context manager. After the backward, it has the figures.
+
+    Let `g[i]` be example `i`'s part of that backward's gradient, or with `groups` group `i`'s. The
+    figures are on the model's device, in at least float32. Each backward replaces them.
+    """
+
+    def __init__(
+        self,
+        attachment: ModelAttachment,
+        region: Mapping[Slot, EntryMask],
+        passes: OpenPasses,
+        request: Request,
+        scaler: object,
+    ) -> None:
+        self._attachment, self._request = attachment, request
+        self._results = _Results(attachment, region, passes, request, scaler)
+        self._state = BatchState(attachment.model)
+        self._state.follows_tokens = request.token_dots
+        if request.groups is not None:
+            self._state.sizes.values = (ExampleValues(request.groups, 0, "groups="),)
+        self._reduction = TermsByExample(self._state, self._results.start, self._results.finish)
+        self._mode: TrackingMode | None = None
+        self._was_entered = False
+        self._read: tuple[object, dict[str, Any]] = (None, {})
+
+    def __enter__(self) -> Self:
+        attachment, state = self._attachment, self._state
+        if self._was_entered or mode_of(attachment) is not None:
+            raise RoutingError(
+                "A probe's batches cannot be nested or entered twice. End the open one, and call "
+                "probe.batch(...) anew for each forward."
+            )
+        if self._request.reweighs:
+            self._reduction.barrier = self._barrier()
+        silence, memo = EagerSilence({}, state), attachment.memos[()]
+        handlers = UseHandlerFactory(state, self._reduction, silence, memo, ProbeHandler)
+        self._mode, self._was_entered = attachment.open_mode(handlers), True
+        tag_marked_ahead(self._mode, state)
+        return self
+
+    def _barrier(self) -> Tensor | None:
+        attachment = self._attachment
+        attachment.follow_model()
+        if any(map(is_fsdp_unit, attachment.model.module.modules())):
+            raise RoutingError(
+                "clip= and combine= hold all gradients back until the backward ends, but FSDP "
+                "reduces each layer's at once. Use DistributedDataParallel."
+            )
+        tags = [tag for gates in attachment.gates for _, tag in gates.current()]
+        targets = [tag.target for tag in tags if tag.target is not None]
+        with torch.inference_mode(False), torch.enable_grad():
+            return Barrier.apply(*targets) if targets else None
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        mode, self._mode = self._mode, None
+        if mode is not None:
+            mode.close()
+        if kind is None:
+            self._reduction.refuse_compiled()
+            check_batch(self._attachment, self._state, "it has no figures")
+
+    def _figure(self, name: str) -> Any:
+        request, figures = self._request, self._results.figures
+        asked = {"dots": request.dot is not None, "gradients": request.keep}
+        if not asked.get(name, True) or (figures is not None and name not in figures):
+            raise GradwireError(f"{name} was not asked for. Pass {_ASKED_BY[name]} to probe.batch.")
+        if figures is None:
+            raise GradwireError(
+                f"{name} can be read only after a backward from this batch's forward has reached "
+                "the probe's parameters."
+            )
+        if self._read[0] is not figures:
+            self._read = figures, {}
+        if name not in self._read[1]:
+            with torch.no_grad():
+                self._read[1][name] = figures[name]()
+        return self._read[1][name]
+
+    @property
+    def norms(self) -> Tensor:
+        """The L2 norm of each `g[i]`, with shape `(B,)`."""
+        return self._figure("norms")  # type: ignore[no-any-return]
+
+    @property
+    def parameter_norms(self) -> dict[str, Tensor]:
+        """`norms` for each parameter, by name."""
+        return self._figure("parameter_norms")  # type: ignore[no-any-return]
+
+    @property
+    def dots(self) -> Tensor:
+        """The dot product of each `g[i]` with `dot`, with shape `(B,)`."""
+        return self._figure("dots")  # type: ignore[no-any-return]
+
+    @property
+    def token_dots(self) -> Tensor:
+        """`dots` by the position at which the parameters learn, with shape `(B, T)`."""
+        return self._figure("token_dots")  # type: ignore[no-any-return]
+
+    @property
+    def gram(self) -> Tensor:
+        """The dot product of each `g[i]` with each `g[j]`, with shape `(B, B)`."""
+        return self._figure("gram")  # type: ignore[no-any-return]
+
+    @property
+    def parameter_grams(self) -> dict[str, Tensor]:
+        """`gram` for each parameter, by name."""
+        return self._figure("parameter_grams")  # type: ignore[no-any-return]
+
+    @property
+    def gradients(self) -> dict[str, Tensor]:
+        """All `g[i]`, by parameter name, with shape `(B, *shape)` and zeros outside the region."""
+        return self._figure("gradients")  # type: ignore[no-any-return]

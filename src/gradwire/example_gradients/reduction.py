@@ -1,0 +1,168 @@
+"""A probe's strategy: each use leaves a term for the gates, in place of a gradient."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import RoutingError
+from gradwire.example_gradients.backward_pass import BackwardPass
+from gradwire.example_gradients.layer_terms import LayerTerm
+from gradwire.example_gradients.op_terms import BroadcastTerm, RecomputedTerm, Replays
+from gradwire.example_gradients.targets import Target
+from gradwire.example_gradients.terms import StackTerm, UseTerm
+from gradwire.parameter_uses.partition import NO_REGION, Partition
+from gradwire.parameter_uses.reduction import (
+    BroadcastUse,
+    Grads,
+    KernelUse,
+    RecomputedUse,
+    RowReduction,
+    describe_use,
+)
+from gradwire.torch_compat.autograd import OutermostBackwardEnd, running_node
+from gradwire.tracking.example_values import require_examples
+from gradwire.tracking.owner_map import Shape
+from gradwire.tracking.ownerless_rows import refuse_padding_gradient
+from gradwire.tracking.state import BatchState
+from gradwire.tracking.tags import ExampleTag
+
+
+class TermsByExample(RowReduction):
+    """`start` makes the state of a new backward, and `finish` gets it at that backward's end.
+
+    Attributes:
+        barrier: If set, each use's node has this as its last target; see `handler.py`.
+        checkpointed: How often ops in reentrant checkpoints have read each parameter, by name.
+        gates: The gates of those parameters.
+        length: The number of the first input's tokens, if a use has shown it.
+    """
+
+    def __init__(
+        self,
+        batch: BatchState,
+        start: Callable[["TermsByExample"], BackwardPass],
+        finish: Callable[[BackwardPass], None],
+    ) -> None:
+        self.batch, self._start, self._finish = batch, start, finish
+        self.barrier: Tensor | None = None
+        self.checkpointed: Counter[str] = Counter()
+        self.gates: dict[str, Any] = {}
+        self.length: int | None = None
+        self._pass: Callable[[], BackwardPass | None] = lambda: None
+        self._is_plain = False
+
+    def second_derivative_error(self) -> RoutingError:
+        return RoutingError(
+            "A backward through a probe's batch cannot be differentiated again (create_graph=True)."
+            " Run that forward, such as a gradient penalty's, outside probe.batch(...)."
+        )
+
+    def begin_call(self) -> None:
+        pass
+
+    def check_use(
+        self, op: str, tag: ExampleTag, shape: Shape, partitions: Sequence[Partition]
+    ) -> None:
+        if tag.examples is None:
+            require_examples(tag, describe_use(partitions[0], op))
+        for tokens in tag.tokens if self.length is None else ():
+            if tokens.sequence == 0 and tokens.ids is None:
+                self.length = tokens.size
+
+    def refuse_compiled(self) -> None:
+        """Raise if a compiled graph has used a parameter: its backward delivers only sums."""
+        if self.batch.has_compiled_uses:
+            raise RoutingError(
+                "gw.per_example cannot see into torch.compile. Call the original model in "
+                "probe.batch(...), or put the step under torch.compiler.set_stance('force_eager')."
+            )
+
+    def begin_backward(self) -> None:
+        self.refuse_compiled()
+        self.current_pass()  # `is_ready` stays false, since each backward needs a pass of its own
+
+    def current_pass(self) -> BackwardPass:
+        """Return the state of the outermost running backward."""
+        if (found := self._pass()) is None:
+            self.batch.sizes.check()
+            self.batch.checks.begin_backward()
+            new = found = self._start(self)
+            self._pass = weakref.ref(new)
+
+            def end() -> None:
+                self._pass = lambda: None
+                self._finish(new)
+
+            OutermostBackwardEnd.schedule(end)
+        return found
+
+    @contextmanager
+    def plain_sum(self) -> Iterator[None]:
+        self._is_plain = True
+        try:
+            yield
+        finally:
+            self._is_plain = False
+
+    def reduce_kernel(self, use: KernelUse, x: Tensor, grad: Tensor) -> Grads:
+        owners = self.current_pass().owners
+        terms = [
+            LayerTerm(use, n >= len(use.weights), x, grad, owners, describe_use(partition, use.op))
+            for n, partition in enumerate(use.partitions)
+        ]
+        return self._deliver(use.partitions, terms, [(use.tag, grad)])
+
+    def reduce_broadcast(self, use: BroadcastUse, grad: Tensor) -> Grads:
+        owners = self.current_pass().owners
+        terms = [BroadcastTerm(use, grad, owners, describe_use(p, use.op)) for p in use.partitions]
+        return self._deliver(use.partitions, terms, [(use.tag, grad)])
+
+    def reduce_recomputed(self, use: RecomputedUse, saved: Sequence[Tensor], grads: Grads) -> Grads:
+        reader = describe_use(use.partitions[0], use.op)
+        replays = Replays(use, saved, grads, self.current_pass().owners, reader)
+        terms = [RecomputedTerm(replays, n) for n in range(len(use.partitions))]
+        return self._deliver(use.partitions, terms, [(tag, g) for _, tag, g in replays.outputs])
+
+    def _deliver(
+        self,
+        partitions: Sequence[Partition],
+        terms: Sequence[UseTerm],
+        results: list[tuple[ExampleTag, Tensor]],
+    ) -> Grads:
+        """Return what autograd is to carry on, for each of the running node's targets."""
+        for tag, grad in results if self.batch.checks.padding_read_by else ():
+            refuse_padding_gradient(tag, grad, self.batch.checks)
+        extra = self.barrier is not None
+        edges = running_node().next_functions
+        edges = edges[len(edges) - extra - len(terms) :]
+        found: list[Tensor | None] = []
+        with torch.autocast(results[0][1].device.type, enabled=False):
+            for partition, term, (node, output_nr) in zip(partitions, terms, edges, strict=False):
+                if self._is_plain or partition.regions == (NO_REGION,):
+                    found.append(term.total())
+                else:
+                    found.append(self._leave_term(Target(node, output_nr, term.reader), term))
+        return found + [None] * extra
+
+    def _leave_term(self, target: Target, term: UseTerm) -> Tensor | None:
+        if not target.gates:  # this backward is for other tensors
+            return None if target.is_parameter else term.total()
+        state = self.current_pass()
+        request, count = state.request, state.owners.count
+        direction = target.direction(term, state.direction) if request.token_dots else None
+        if direction is not None:
+            state.add_token_dots(term, direction)
+        if target.is_parameter:
+            is_cheap_to_keep = isinstance(term, LayerTerm) or not count
+            kept = term if is_cheap_to_keep else StackTerm(term.select(0, count), term.total())
+            state.add(target.gates[0], [kept])
+            return None
+        found = dict(target.terms(term, count, with_total=request.reweighs))
+        for gate in target.gates:
+            state.add(gate, [found[gate]] if gate in found else [])
+        return None if request.reweighs else term.total()

@@ -1,0 +1,75 @@
+"""Follow a use's gradient to the gates of the parameters that it is for."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from gradwire.core.errors import RoutingError
+from gradwire.example_gradients.terms import StackTerm, UseTerm, transposed, wide
+from gradwire.parameter_uses.gates import is_gate
+from gradwire.torch_compat.autograd import will_run
+
+
+class Target:
+    """The tensor whose gradient a use gives: a parameter, or a tensor derived from parameters.
+
+    Attributes:
+        is_parameter: Whether nothing lies between the use and a gate.
+        gates: The gates that the tensor leads to, and that the running backward reaches.
+    """
+
+    def __init__(self, node: Any, output_nr: int, reader: str) -> None:
+        self._edge = GradientEdge(node, output_nr)
+        if node.name() == "AliasBackward0":  # see `UseRecorder.after_the_op`
+            node = node.next_functions[0][0]
+        self.is_parameter = is_gate(node)
+        self.gates = [gate for gate in _gates_behind(node, reader) if will_run(gate)]
+
+    def _pull_back(self, grad: Tensor, create_graph: bool = False) -> Sequence[Tensor | None]:
+        edges = [GradientEdge(gate, 0) for gate in self.gates]
+        return torch.autograd.grad(
+            [self._edge], edges, [grad], True, create_graph, allow_unused=True
+        )
+
+    def terms(self, term: UseTerm, count: int, with_total: bool) -> Iterator[tuple[Any, StackTerm]]:
+        """Yield each gate of a derived tensor, with the term for its parameter."""
+        parts = [self._pull_back(term.select(n, n + 1)[0]) for n in range(count)]
+        totals = self._pull_back(term.total()) if with_total else [None] * len(self.gates)
+        for n, gate in enumerate(self.gates):
+            if own := [wide(grad) for part in parts if (grad := part[n]) is not None]:
+                yield gate, StackTerm(torch.stack(own), totals[n])
+
+    def direction(self, term: UseTerm, of_gate: Callable[[Any], Tensor | None]) -> Tensor | None:
+        """Return how the tensor changes, if each parameter changes by `of_gate(its gate)`."""
+        given = list(map(of_gate, self.gates))
+        if self.is_parameter or all(direction is None for direction in given):
+            return given[0]
+
+        def dot(grad: Tensor) -> Tensor:
+            pairs = zip(self._pull_back(grad, create_graph=True), given, strict=True)
+            parts = [(wide(g) * d).sum() for g, d in pairs if g is not None and d is not None]
+            return sum((part.to(grad.device) for part in parts), grad.new_zeros(()))
+
+        like = wide(term.total())
+        return transposed(dot, like, like.new_ones(()))
+
+
+def _gates_behind(root: Any, reader: str) -> list[Any]:
+    gates, pending, seen = [], [root], {root}
+    while pending:
+        node = pending.pop()
+        if is_gate(node):
+            gates.append(node)
+            continue
+        if not node.next_functions or node.name() == "CheckpointFunctionBackward":
+            raise RoutingError(
+                f"{reader} is used through a tensor that is computed from it on the other side of "
+                "a reentrant checkpoint. For gw.per_example, pass use_reentrant=False."
+            )
+        behind = [n for n, _ in node.next_functions if n is not None and n not in seen]
+        seen.update(behind)
+        pending += dict.fromkeys(behind)
+    return gates
