@@ -131,7 +131,7 @@ def main() -> None:
         work = Steps(llama(), tokens(64, 16))
         steps = work.norms() | work.clip()
         compare("Each example: Llama, 64 x 16 tokens", work.plain, steps, rounds=9)
-        compare_memory("The same", work.plain, steps)
+        compare_memory("The same", work.plain, {n: s for n, s in steps.items() if "gw." in n})
         work = Steps(llama(), tokens(640, 16))
         steps = {"norms": work.probed("norms"), "clip": work.probed("norms", clip=1.0)}
         compare("Each example: ten times the examples", work.plain, steps, rounds=3)

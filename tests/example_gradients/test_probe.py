@@ -57,7 +57,7 @@ def test_tied_and_reused_parameters_have_their_cross_terms(size, padding, method
 @pytest.mark.cpu
 def test_a_sparse_embedding_keeps_a_sparse_gradient(method):
     model, ids = nn.Sequential(nn.Embedding(7, 3, sparse=True)), torch.randint(7, (4, 2))
-    r.check(model, lambda m: score(m(ids)), {"0.weight": torch.arange(21).view(7, 3) < 9})
+    r.check(model, lambda m: score(m(ids)), {"0.weight": torch.arange(21).view(7, 3) < 14})
     assert model[0].weight.grad.is_sparse
 
 
@@ -88,7 +88,7 @@ def test_packed_rows_with_padding(method):
 
 
 def by_token(model, losses, dot, reads):
-    """Each position's share: the output gradient there, times how `dot` would change that output."""
+    """Each position's share: the output gradient there, times the change that `dot` would make."""
     seen, total = [], 0
     handles = [
         module.register_forward_hook(lambda m, args, out, name=name: seen.append((name, args, out)))
@@ -200,10 +200,9 @@ def test_autocast_with_a_scaler(dtype, device, method):
     stacks = r.by_example(model, lambda m: score(m(x)))
     norms, scaler = r.flat(stacks).norm(dim=1), torch.amp.GradScaler(device, 512.0)
     limit = float(norms.median())
-    with gw.per_example(model, scaler=scaler).batch(clip=limit, gram=True) as each:
-        with torch.autocast(device, dtype):
-            loss = score(model(x).float()).sum()
-            scaler.scale(loss).backward()
+    probe = gw.per_example(model, scaler=scaler)
+    with probe.batch(clip=limit, gram=True) as each, torch.autocast(device, dtype):
+        scaler.scale(score(model(x).float()).sum()).backward()
     assert each.norms.dtype == torch.float32
     r.close(each.norms, norms, 0.03)
     r.close(each.gram.diagonal(), norms.square(), 0.06)
@@ -261,7 +260,7 @@ def test_it_follows_a_model_that_grows():
 
 
 def test_an_empty_batch():
-    model, losses = small(0)
+    model = mlp()
     assert r.run(gw.per_example(model), lambda m: m(torch.zeros(0, 4)), clip=1).norms.shape == (0,)
     assert not model[0].weight.grad.any()
 
