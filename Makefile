@@ -9,7 +9,7 @@ TORCHES := 2.9.1 2.13.0
 # The CPU build of 2.13.0 cannot load torchvision, so those tests skip there.
 WITH_2.9.1 := torchvision==0.24.1 timm
 
-.PHONY: demo test test-fast test-torch $(TORCHES:%=test-torch-%) lint bench docs api
+.PHONY: demo test test-fast test-device test-torch $(TORCHES:%=test-torch-%) lint bench docs api
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -23,12 +23,19 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/route_then_remove.py
 
 EXTRA ?= dev
+# `simulated` needs no GPU: see tests/simulated_device.
+DEVICE ?= cpu
 test: $(VENV)/.$(EXTRA)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ONLY)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE) $(ONLY)
 
 # Everything that is not marked slow. It starts no other process and downloads nothing.
 test-fast: $(VENV)/.$(EXTRA)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(ONLY)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE) -m "not slow" $(ONLY)
+
+# The core of the suite, on a second device that has its own autograd thread.
+DEVICE_CORE := devices routing batches example_gradients rewriting capturing stacks
+test-device:
+	$(MAKE) test-fast DEVICE=simulated ONLY="$(DEVICE_CORE:%=tests/%) --ignore tests/routing/test_chains.py"
 
 test-torch: $(TORCHES:%=test-torch-%)
 

@@ -1,4 +1,3 @@
-import contextlib
 import os
 
 import pytest
@@ -9,6 +8,9 @@ from tests.ranks import run_on_two_ranks
 
 # TRL would report each new trainer to the Hub. `huggingface_hub` reads this as it is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# These test trainers that are set to the CPU, other processes, or nothing that a device changes.
+CPU_ONLY = {"cli", "examples", "integrations", "test_api.py", "test_docs.py", "test_install.py"}
 
 # The suite runs one process per core.
 torch.set_num_threads(1)
@@ -23,17 +25,27 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests make their tensors and models")
 
 
-@pytest.fixture(autouse=True)
-def device(request):
-    """The device of this run. It is PyTorch's default device during each test."""
-    name = request.config.getoption("device")
-    with contextlib.nullcontext() if name == "cpu" else torch.device(name):
-        yield name
-
-
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device") != "cpu":
         items[:] = [item for item in items if not item.get_closest_marker("cpu")]
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("device") != "cpu" and collection_path.name in CPU_ONLY:
+        return True
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if torch.get_default_device().type == simulated_device.NAME and simulated_device.lacks(
+            error
+        ):
+            pytest.skip(f"the simulated device lacks this: {str(error)[:60]}")
+        raise
 
 
 @pytest.fixture
@@ -72,6 +84,8 @@ def pytest_configure(config):
 
     if config.getoption("device") == simulated_device.NAME:
         simulated_device.register()
+    if config.getoption("device") != "cpu":
+        torch.set_default_device(config.getoption("device"))
 
     # GRADWIRE_FUZZ=100 runs every property test at a hundred times its usual size.
     settings.register_profile(

@@ -5,6 +5,9 @@ import torch
 
 from gradwire.core.shards import gathered
 
+DEVICE = torch.get_default_device().type
+"""The device of this run: `conftest.py` makes `--device` PyTorch's default."""
+
 
 def gradients(model, *, missing_as_zero=True, clear=False):
     """Copy each parameter's gradient, by name, as a dense tensor gathered from all ranks.

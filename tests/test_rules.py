@@ -67,7 +67,7 @@ def test_the_gradients_dtype_is_kept():
         (lambda: rules.reverse(None), "number or a tensor"),
         (lambda: rules.scale(NAN), "number or a tensor"),
         (lambda: rules.scale(float("inf")), "finite"),
-        (lambda: rules.scale(torch.ones(4).numpy()), "number or a tensor"),
+        (lambda: rules.scale(torch.ones(4).cpu().numpy()), "number or a tensor"),
         (lambda: rules.clip_norm(1, NAN), "norm_type"),
         (lambda: rules.clip_norm(1, dim="0"), "dim"),
         (lambda: rules.noise(1, 0), "generator"),

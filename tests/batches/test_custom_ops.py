@@ -127,6 +127,7 @@ def test_a_spiking_network(fire):
 
 
 @pytest.mark.parametrize("op", [scaled_tanh, torch.ops.gradwire_tests.scaled_tanh.default])
+@pytest.mark.cpu
 def test_a_library_op(op):
     model, x = Custom(lambda m, x: scaled_tanh(x, m.v)), torch.randn(N, N, N)
     with gw.register_op(op, like=lambda x, weight: (x * weight).tanh()):

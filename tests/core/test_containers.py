@@ -34,6 +34,7 @@ def test_keys_and_labels_name_the_same_tensors():
     assert containers.labelled_leaves(value, "x") == list(zip(labels, tensors, strict=True))
 
 
+@pytest.mark.cpu
 def test_labels_reach_into_any_mapping_and_stop_at_a_leaf():
     packed = pack_sequence([torch.ones(2)])
     value = MappingProxyType({"key": packed})

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from gradwire.core import entries
 from gradwire.core.entry_mask import EntryMask
+from tests.support import DEVICE
 
 
 @st.composite
@@ -24,7 +25,7 @@ PAIRS = SHAPES.flatmap(lambda shape: st.tuples(covers(shape), covers(shape)))
 
 
 def full(cover):
-    return cover.mask().expand(cover.shape)
+    return cover.mask().to(DEVICE).expand(cover.shape)
 
 
 @given(PAIRS)

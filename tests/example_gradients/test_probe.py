@@ -12,7 +12,7 @@ import gradwire as gw
 from tests.example_gradients import reference as r
 from tests.routing.reference import assert_same, mlp, score
 from tests.routing.zoo import ZOO
-from tests.support import gradients
+from tests.support import DEVICE, gradients
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -195,13 +195,13 @@ def test_each_backward_replaces_the_figures_unless_it_is_for_the_inputs():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_autocast_with_a_scaler(dtype, device, method):
+def test_autocast_with_a_scaler(dtype, method):
     model, x = mlp().float(), torch.randn(5, 4).float()
     stacks = r.by_example(model, lambda m: score(m(x)))
-    norms, scaler = r.flat(stacks).norm(dim=1), torch.amp.GradScaler(device, 512.0)
+    norms, scaler = r.flat(stacks).norm(dim=1), torch.amp.GradScaler(DEVICE, 512.0)
     limit = float(norms.median())
     probe = gw.per_example(model, scaler=scaler)
-    with probe.batch(clip=limit, gram=True) as each, torch.autocast(device, dtype):
+    with probe.batch(clip=limit, gram=True) as each, torch.autocast(DEVICE, dtype):
         scaler.scale(score(model(x).float()).sum()).backward()
     assert each.norms.dtype == torch.float32
     r.close(each.norms, norms, 0.03)

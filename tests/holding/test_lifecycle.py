@@ -11,6 +11,7 @@ from torch import nn
 import gradwire as gw
 from gradwire.holding import held
 from tests.holding import support as s
+from tests.support import DEVICE
 
 
 @pytest.fixture(params=["in place", "swap", "overwrite"])
@@ -44,7 +45,7 @@ def test_loading(hold, way, conversion):
     model, loaded = s.mlp(), s.values(s.mlp(1))
     with hold(model, s.region()):
         if way == "to_empty":
-            model.to("meta").to_empty(device="cpu")
+            model.to("meta").to_empty(device=DEVICE)
         if way == "submodules":
             for index in (0, 2):
                 model[index].load_state_dict(s.mlp(1)[index].state_dict())
@@ -63,7 +64,7 @@ def test_a_hold_made_on_the_meta_device(hold):
     with torch.device("meta"):
         model = s.mlp()
     with hold(model, s.region()):
-        model.to_empty(device="cpu")
+        model.to_empty(device=DEVICE)
         for layer in (model[0], model[2]):
             layer.reset_parameters()
         s.assert_trains_held(model, expect(hold, model, s.values(model)))

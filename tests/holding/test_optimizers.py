@@ -7,6 +7,7 @@ from torch import nn, optim
 
 import gradwire as gw
 from tests.holding import support as s
+from tests.support import DEVICE
 
 KINDS = [
     kind
@@ -212,7 +213,7 @@ def test_other_models_and_pending_backwards_are_unaffected():
             pending = s.loss_of(model)
             other.load_state_dict(s.mlp().state_dict())
             s.train(other, s.adamw(other))
-            model.to("cpu")
+            model.to(DEVICE)
             pending.backward()
         s.assert_same(other, s.values(reference))
 

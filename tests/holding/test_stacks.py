@@ -7,16 +7,17 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from tests.holding import support as s
+from tests.support import DEVICE
 
 
 def fit(model, forward, by_hand=None, dtype=None, fused=False):
     """Train with accumulation, loss scaling and clipping. The second step overflows."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=0.3, fused=fused)
-    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=64.0)
     for step in range(4):
         optimizer.zero_grad()
         for part in range(2):
-            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
                 loss = forward(s.batch(2 * step + part).requires_grad_()).float().square().mean()
             scaler.scale(loss * (torch.inf if step == 1 else 1)).backward()
         if by_hand:
@@ -110,7 +111,7 @@ def test_a_compiled_step_with_its_backward_and_optimizer():
 
 def test_ablating_inside_autocast_drops_its_cached_weights():
     model = s.mlp()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         before = model(s.batch())
         with gw.ablate(model, "2"):
             assert not model(s.batch()).any()

@@ -4,6 +4,7 @@ from torch import nn
 
 import gradwire as gw
 from tests.holding import support as s
+from tests.support import DEVICE
 
 
 def test_a_fixed_sparse_layer():
@@ -21,7 +22,7 @@ def test_a_new_mask_each_step_under_autocast():
         named = {f"{i}.weight": torch.rand(model[i].weight.shape) < density for i in (0, 2)}
         hold.update(s.region(named))
         s.assert_held(model, s.zeros(model), named)
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             model(x).float().square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()

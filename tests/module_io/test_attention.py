@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import gradwire as gw
 from tests.module_io.helpers import Fn, grads
+from tests.support import DEVICE
 
 MASK = torch.tensor([[True, False, True], [False, False, False], [True, True, True]])
 OPTIONS = {
@@ -29,7 +30,7 @@ def test_an_opened_attention_equals_the_fused_one(options, autocast):
     qkv = [torch.randn(2, n, 3, 8, requires_grad=True) for n in heads]
 
     def run():
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(DEVICE, enabled=autocast):
             output = module(*qkv)
         return output, torch.autograd.grad(output.sum(), qkv)
 

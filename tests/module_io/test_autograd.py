@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from tests.module_io.helpers import SIDES, Fn, leaf, line, same
+from tests.support import DEVICE
 
 
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
@@ -89,6 +90,8 @@ def test_sparse_gradients_are_ruled_as_dense_and_stay_sparse(rule, want):
 
 @pytest.mark.parametrize("side", SIDES)
 def test_identity_passes_gradgradcheck(side, float64):
+    if side == "outputs_for_params" and DEVICE != "cpu":
+        pytest.skip("a limit on devices: see docs/stacks.md")
     model = nn.Sequential(
         nn.Linear(2, 3), nn.SiLU(True), nn.GRUCell(3, 2), nn.Identity(), nn.ELU(inplace=True)
     )

@@ -14,6 +14,7 @@ import gradwire as gw
 from tests.module_io.helpers import SIDES, Fn, grads, leaf, line, same
 from tests.module_io.net import Net, block_edges, clamped, fields
 from tests.rewriting.layers import LAYERS, by_two_backwards, inactive_only
+from tests.support import DEVICE
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +62,7 @@ def test_compiles_once_however_the_mask_changes(side, reentrant):
 
 def test_inductor_with_everything_attached_first():
     model, x = Net(), torch.randn(5, 3)
-    twin, scaler = copy.deepcopy(model), torch.amp.GradScaler("cpu", init_scale=8)
+    twin, scaler = copy.deepcopy(model), torch.amp.GradScaler(DEVICE, init_scale=8)
     twin.by_hand(x, "outputs_for_params", clamped(0.05)).square().sum().backward()
     gw.rewrite(model, "**", inputs=same, outputs=same, params=same)
     gw.rewrite(model, "block.0", outputs_for_params=gw.rules.clamp(-0.05, 0.05), scaler=scaler)

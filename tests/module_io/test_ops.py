@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from tests.module_io.helpers import Fn, grads, hooked, leaf, line, same
+from tests.support import DEVICE
 
 RELUS = {
     "function": F.relu,
@@ -79,7 +80,7 @@ def stream_by_hand(model, x, rule):
 def test_the_residual_stream_after_the_second_addition(in_place, reentrant, around, beside):
     model, x = nn.Sequential(nn.Linear(3, 3), Block(in_place, reentrant)), torch.randn(4, 3)
     routed, weights = "routing" in beside, torch.tensor([1.0, 0.0, 2.0, 1.0])
-    precision = torch.autocast("cpu", enabled=beside == "autocast")
+    precision = torch.autocast(DEVICE, enabled=beside == "autocast")
     with precision:
         twin, want, streams = stream_by_hand(model, x, lambda grad: grad * 3)
     want.float().sum().backward(retain_graph=True)
@@ -203,6 +204,7 @@ def test_an_op_in_a_layer_with_outputs_for_params(within):
         model(x[None])
 
 
+@pytest.mark.cpu
 def test_only_the_modules_within_run_under_the_mode():
     def is_seen(x):
         found.append(torch.overrides.has_torch_function([x]))

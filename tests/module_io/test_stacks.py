@@ -9,16 +9,17 @@ from torch.utils.checkpoint import checkpoint
 import gradwire as gw
 from tests.module_io.helpers import SIDES, Fn, grads, leaf, line, same
 from tests.module_io.net import Net, clamped
+from tests.support import DEVICE
 
 
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("overflow", [False, True])
 def test_with_a_scaler_rules_see_true_gradients_and_overflow_skips_the_step(side, overflow):
     model, log = nn.Sequential(line(1), line(1)), []
-    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), lr=1)
+    scaler, optimizer = torch.amp.GradScaler(DEVICE), torch.optim.SGD(model.parameters(), lr=1)
     rule = [lambda g: log.append(g.item()) or g, gw.rules.clamp(-0.25, 0.25)]
     gw.rewrite(model, "1", scaler=scaler, **{side: rule})
-    with gw.capture(model, "1", scaler=scaler) as seen, torch.autocast("cpu", torch.float16):
+    with gw.capture(model, "1", scaler=scaler) as seen, torch.autocast(DEVICE, torch.float16):
         loss = model(torch.ones(1)).float() * (4 if overflow else 0.5)
     scaler.scale(loss).backward()
     scaler.step(optimizer)
@@ -31,18 +32,18 @@ def test_with_a_scaler_rules_see_true_gradients_and_overflow_skips_the_step(side
 
 
 def test_a_blocked_overflow_still_reaches_the_scaler():
-    scaler, x = torch.amp.GradScaler("cpu"), leaf(1)
+    scaler, x = torch.amp.GradScaler(DEVICE), leaf(1)
     scaler.scale(gw.tap(x, gw.rules.block(), scaler=scaler).half().float() * 4).backward()
     assert x.grad.isinf()
 
 
 def test_a_rule_that_depends_on_scale_says_so_in_float16():
     layer = line(1)
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(DEVICE, torch.float16):
         with gw.rewrite(layer, params=gw.rules.clip_norm(1)):  # noqa: SIM117
             with pytest.warns(gw.GradwireWarning, match="clip_norm.*scaler="):
                 layer(leaf(1))
-        off = torch.amp.GradScaler("cpu", enabled=False)
+        off = torch.amp.GradScaler(DEVICE, enabled=False)
         with gw.rewrite(layer, outputs=gw.rules.clamp(max=0.5), scaler=off):
             gw.tap(layer(leaf(1)), gw.rules.reverse(-1)).backward()
     assert layer.weight.grad == 0.5
@@ -51,12 +52,12 @@ def test_a_rule_that_depends_on_scale_says_so_in_float16():
 @pytest.mark.parametrize("side", SIDES)
 def test_bfloat16_autocast(side):
     model, xs = Net(), torch.randn(2, 5, 3)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         loss = sum(model.by_hand(x, side, clamped(0.05)).float().sum() for x in xs)
     loss.backward()
     want = grads(model)
     rule = gw.rules.clamp(-0.05, 0.05)
-    with gw.rewrite(model, "block.0", **{side: rule}), torch.autocast("cpu", torch.bfloat16):
+    with gw.rewrite(model, "block.0", **{side: rule}), torch.autocast(DEVICE, torch.bfloat16):
         loss = sum(model(x).float().sum() for x in xs)
     loss.backward()
     assert_close(grads(model), want, rtol=1.6e-2, atol=1e-3)
@@ -156,6 +157,7 @@ def test_outputs_for_params_adds_no_recomputation(side_output):
     assert len(runs) == 2
 
 
+@pytest.mark.cpu
 def test_data_parallel_runs_rules_on_one_device_and_refuses_replicas():
     model, x = nn.DataParallel(nn.Sequential(line(2)), device_ids=[0]), leaf(1)
     with gw.rewrite(model, "0", inputs=gw.rules.scale(3)):

@@ -20,6 +20,7 @@ from tests.per_loss.support import (
     plain,
     two_losses,
 )
+from tests.support import DEVICE
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -180,7 +181,7 @@ def test_hooks_on_a_parameter_run_once_on_the_total(model, x):
 def test_a_grad_scaler_unscales_and_skips_an_overflow():
     torch.set_default_dtype(torch.float32)
     model, x = network(), torch.randn(8, 4)
-    scaler, optimizer = torch.amp.GradScaler("cpu", 1024.0), torch.optim.SGD(model.parameters())
+    scaler, optimizer = torch.amp.GradScaler(DEVICE, 1024.0), torch.optim.SGD(model.parameters())
     expected = expected_for(model, x)
     gw.backward(model, pairs_for(model(x)), scaler=scaler)
     torch.testing.assert_close(model[3].bias.grad, 1024 * expected["3.bias"])
@@ -188,7 +189,7 @@ def test_a_grad_scaler_unscales_and_skips_an_overflow():
     scaler.update()
     assert_gradients(model, expected)
     before = model[0].weight.detach().clone()
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(DEVICE, torch.float16):
         pairs = pairs_for(1e4 * model(x).float())
     gw.backward(model, pairs, scaler=scaler)
     scaler.step(optimizer)

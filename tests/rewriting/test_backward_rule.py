@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from tests.module_io.helpers import Fn, grads, leaf, line
+from tests.support import DEVICE
 
 
 @pytest.mark.parametrize("where", ["0", gw.op(F.relu)])
@@ -81,7 +82,7 @@ def test_only_a_function_of_the_call_is_taken(rule):
 
 @pytest.mark.parametrize("factor", [1, torch.inf])
 def test_a_scaler_is_undone_and_still_sees_an_overflow(factor):
-    layer, x, scaler = line(2), leaf(1), torch.amp.GradScaler("cpu", init_scale=8.0)
+    layer, x, scaler = line(2), leaf(1), torch.amp.GradScaler(DEVICE, init_scale=8.0)
     with gw.rewrite(layer, backward=lambda call: call.grad_input.clamp(max=3), scaler=scaler):
         scaler.scale(layer(x) * factor).backward()
     assert x.grad == 16 if factor == 1 else not x.grad.isfinite()
@@ -146,7 +147,7 @@ def test_a_straight_through_estimator(quantizer, way, beside):
         quantize = lambda h: h.detach() // 0.25  # noqa: E731  autograd's own gradient must exist
     model = nn.Sequential(nn.Linear(3, 3), Fn(quantize), nn.Linear(3, 2))
     x, weights = torch.randn(4, 3, requires_grad=True), torch.tensor([1.0, 0.0, 2.0, 1.0])
-    precision = torch.autocast("cpu", enabled=beside == "autocast")
+    precision = torch.autocast(DEVICE, enabled=beside == "autocast")
     with precision:
         h = model[0](x)
         want = model[2](quantize(h.detach().clone()) + (h - h.detach()))

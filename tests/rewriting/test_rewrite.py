@@ -138,14 +138,16 @@ def test_rules_run_in_the_order_given_and_attached(side):
     assert (x if side == "inputs" else layer.weight).grad == 16
 
 
-@pytest.mark.parametrize("refill", ["in place", "data", "numpy"])
+@pytest.mark.parametrize(
+    "refill", ["in place", "data", pytest.param("numpy", marks=pytest.mark.cpu)]
+)
 @pytest.mark.parametrize("make", [gw.rules.mask, gw.rules.scale, lambda t: gw.rules.clamp(0, t)])
 def test_the_forward_decides(make, refill):
     layer, keep = line(1), torch.tensor([[1.0], [0.0]])
     xs = [torch.ones(2, 1, requires_grad=True) for _ in range(3)]
     with gw.rewrite(layer, outputs=make(keep)):
         first = layer(xs[0])
-        target = {"in place": keep, "data": keep.data, "numpy": keep.numpy()}[refill]
+        target = {"in place": keep, "data": keep.data, "numpy": keep.cpu().numpy()}[refill]
         target[0], target[1] = 0, 1
         second = layer(xs[1])
     keep.fill_(0)

@@ -18,8 +18,9 @@ def setup():
     model, x = mlp(), torch.randn(4, 4)
     expected = plain_gradients(model, lambda m: score(m(x)), W)
     router = gw.route(model, {"head": "3", "rest": gw.REST})
+    modes = torch.overrides._get_current_function_mode_stack()  # a default device is one
     yield model, x, router
-    assert not torch.overrides._get_current_function_mode_stack()
+    assert torch.overrides._get_current_function_mode_stack() == modes
     model.zero_grad()
     with router.batch({"head": W, "rest": W}):
         score(model(x)).sum().backward()

@@ -22,7 +22,7 @@ from tests.routing.reference import (
     some_weights,
 )
 from tests.routing.zoo import ZOO
-from tests.support import slow_except
+from tests.support import DEVICE, slow_except
 
 flavours = pytest.mark.parametrize("reentrant", [False, True])
 
@@ -110,7 +110,7 @@ def test_autocast(name, dtype):
     model, losses, options = ZOO[name]()
     masks, weights = random_masks(model.eval(), ["a", "b"], "units"), some_weights(N, True)
     exact = per_region(copy.deepcopy(model), losses, masks, weights)
-    low = torch.autocast("cpu", dtype)(losses)
+    low = torch.autocast(DEVICE, dtype)(losses)
     rounded = per_region(model, low, masks, weights)
     with gw.route(model, regions_of(model, masks), batch_dim=options.get("batch_dim", 0)).batch(
         weights
@@ -126,11 +126,11 @@ def test_autocast(name, dtype):
 
 
 def test_an_overflow_in_a_taught_example_skips_the_step():
-    model, scaler = nn.Linear(N, 1), torch.amp.GradScaler("cpu", init_scale=2.0**10)
+    model, scaler = nn.Linear(N, 1), torch.amp.GradScaler(DEVICE, init_scale=2.0**10)
     router, optimizer = gw.route(model, {"r": gw.REST}), torch.optim.SGD(model.parameters(), 0.1)
     for weights, steps in (([1, 1], False), ([1, 0], True)):
         before = model.bias.item()
-        with router.batch({"r": weights}), torch.autocast("cpu", torch.float16):
+        with router.batch({"r": weights}), torch.autocast(DEVICE, torch.float16):
             loss = model(torch.ones(2, N))[:, 0].float() * torch.tensor([1.0, 1e4])
         scaler.scale(loss.sum()).backward()
         scaler.step(optimizer)

@@ -58,6 +58,7 @@ def packed_in_a_buffer():
 
 
 @pytest.mark.parametrize("layer", [int8, offloaded, packed_in_a_buffer])
+@pytest.mark.cpu
 def test_silence_refuses_weights_that_it_cannot_reach(layer):
     model = nn.Sequential(layer()).requires_grad_(False)
     with gw.route(model, {"r": "0"}) as router:

@@ -91,6 +91,7 @@ def test_reading_a_number_from_a_partly_silenced_weight():
         model(torch.randn(N, N, N))
 
 
+@pytest.mark.cpu
 def test_examples_that_went_through_numpy():
     class Preprocessing(nn.Linear):
         mark = False

@@ -3,11 +3,12 @@
 import torch
 
 from gradwire.selection import resolve
+from tests.support import DEVICE
 
 
 def masks(model, region):
     return {
-        slot.name: cover.mask().expand(cover.shape)
+        slot.name: cover.mask().to(DEVICE).expand(cover.shape)
         for slot, cover in resolve(model, region).items()
     }
 

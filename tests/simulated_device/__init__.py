@@ -2,11 +2,12 @@
 
 Its tensors live in host memory and run the CPU's kernels. As on a GPU, autograd runs its backward
 on a thread of its own, an op refuses tensors of two devices, and autocast follows CUDA's lists. It
-has no sparse tensors, no streams and no asynchrony.
+has no sparse tensors, no FFT, no forward-mode derivatives, no streams and no asynchrony. `traffic` counts what a GPU would be asked for.
 
 Call `register()` before the process runs any backward. It needs `c++`, and cannot be undone.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -27,6 +28,10 @@ aten = torch.ops.aten
 _CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
 _SET = aten.set_.source_Storage_storage_offset
 _libraries = []
+
+traffic = collections.Counter()
+"""How many kernels were launched, and how many `waits` and `uploads` there were."""
+_WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique2"}
 
 # CUDA's kernels for these take a host tensor as an index, as lengths, or as a scalar.
 _HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_", "_ctc_loss"}
@@ -76,12 +81,24 @@ def _map(function, value):
     return function(value) if isinstance(value, Tensor) else value
 
 
+def _count(name, args):
+    if name == "_copy_from" and args[0].is_cpu != args[1].is_cpu:
+        traffic["uploads" if args[0].is_cpu else "waits"] += 1
+    elif name in _WAITS:
+        traffic["waits"] += 1
+    elif not name.startswith(("empty", "resize")):
+        traffic["launches"] += 1
+
+
 def _run(op, *args, **kwargs):
     """Run any op with the CPU's kernel."""
     name = op.overloadpacket.__name__
+    if name.startswith("_fft"):  # its backward would crash
+        raise NotImplementedError(f"{op} is not simulated")
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C.DisableTorchFunction():
         if op.is_view or name in ("set_", "is_set_to"):
             return op.redispatch(_CPU_KERNEL, *args, **kwargs)
+        _count(name, args)
         takes_scalars = torch.Tag.pointwise in op.tags or name in _HOST_SCALARS
         pairs = {}
 
@@ -142,6 +159,11 @@ def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None
     return torch.lerp(new, hidden, keep), hidden.new_empty(0)
 
 
+def _histogram(values, *args):
+    """CUDA's takes integers too."""
+    return _on_device(_on_host(values).double().histc(*args).to(values.dtype))
+
+
 def _device_module():
     """Return what `torch.simulated` must offer. Random numbers come from the CPU's generator."""
     module = types.ModuleType(f"torch.{NAME}")
@@ -178,6 +200,14 @@ def _overload(name):
     return getattr(getattr(aten, packet), overload or "default")
 
 
+def lacks(error):
+    """Whether an error of PyTorch's is for something that this device does not have."""
+    signs = ("Sparse", "is not simulated", "python_dispatch.cpp", "invalid python storage")
+    return type(error) in (RuntimeError, NotImplementedError) and any(
+        s in str(error) for s in signs
+    )
+
+
 @functools.cache
 def register():
     """Give PyTorch the device."""
@@ -198,6 +228,7 @@ def register():
         for name in names.split():
             cast = functools.partial(_autocast, _overload(name), is_low)
             ops.impl(name, cast, "AutocastPrivateUse1")
+    ops.impl("histc", _histogram, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         ops.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         ops.impl("_thnn_fused_gru_cell", _gru_cell, key)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
+from tests.support import DEVICE
 
 SIZE, WIDTH, HIDDEN, UNITS, LIMIT, DECAY = 8, 4, 6, 2, 0.03, 0.25
 FEATURES = {name: {name} for name in ("routing", "rules", "capture", "holds")}
@@ -37,7 +38,7 @@ def losses(logits, ids):
     return F.cross_entropy(logits.float().transpose(1, 2), ids.flip(1), reduction="none").mean(1)
 
 
-def examples(device="cpu"):
+def examples(device=DEVICE):
     """The region learns nothing from the second half, which under DDP is one rank's share."""
     generator = torch.Generator().manual_seed(1)
     columns = {

@@ -14,10 +14,11 @@ from torch import nn
 
 from gradwire.core.shards import gathered
 from tests.stacks.features import Attached, Net, examples, optimizer, parts
+from tests.support import DEVICE
 
 
 class Stack(NamedTuple):
-    device: str = "cpu"
+    device: str = DEVICE
     autocast: torch.dtype | None = None
     reentrant: bool | None = None
     accumulate: int = 1
@@ -36,10 +37,10 @@ STACKS = {
     "torch.compile, Inductor": Stack(compiler="inductor"),
     "compile, checkpointing, bf16": Stack(compiler="aot_eager", reentrant=False, autocast=BF16),
     "DDP": Stack(parallel="ddp"),
-    "DDP, no_sync, checkpointing, fp16": Stack("cpu", FP16, False, 2, parallel="ddp"),
+    "DDP, no_sync, checkpointing, fp16": Stack(DEVICE, FP16, False, 2, parallel="ddp"),
     "DDP, compile": Stack(compiler="aot_eager", parallel="ddp"),
     "FSDP2": Stack(parallel="fsdp"),
-    "FSDP2, no sync, checkpointing, bf16": Stack("cpu", BF16, False, 2, parallel="fsdp"),
+    "FSDP2, no sync, checkpointing, bf16": Stack(DEVICE, BF16, False, 2, parallel="fsdp"),
     "FSDP2, compiled block": Stack(compiler="aot_eager", parallel="fsdp"),
     "Trainer, accumulation": Stack(accumulate=2, trainer="transformers"),
     "Lightning, accumulation": Stack(accumulate=2, trainer="lightning"),
@@ -119,7 +120,7 @@ def step(stack, features):
         dist.all_gather(shares := [captured.clone() for _ in range(2)], captured)
         captured = torch.cat(shares)
     values = {
-        name.replace("_orig_mod.", ""): gathered(p).detach().cpu()
+        name.replace("_orig_mod.", ""): gathered(p).detach().to(DEVICE)
         for name, p in model.named_parameters()
     }
-    return values, None if captured is None else captured.float().cpu()
+    return values, None if captured is None else captured.float().to(DEVICE)

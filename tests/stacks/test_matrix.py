@@ -21,6 +21,8 @@ def cells():
                 marks.append(compiled_routing)
             if stack.compiler:
                 marks.append(pytest.mark.slow)
+            if stack.trainer or stack.compiler == "inductor":
+                marks.append(pytest.mark.cpu)
             if stack.parallel:
                 marks.append(pytest.mark.two_ranks)
             yield pytest.param(stack, features, marks=marks, id=f"{name}-{feature}")

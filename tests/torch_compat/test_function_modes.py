@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -50,6 +51,7 @@ def test_off_the_stack():
     assert mode.seen == ["cos"]
 
 
+@pytest.mark.cpu
 def test_a_dispatch_mode_sees_nothing_under_no_torch_dispatch():
     seen, x = [], torch.ones(2)
 

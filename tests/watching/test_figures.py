@@ -252,6 +252,7 @@ def test_a_sparse_parameter():
     assert layer.update_ratio == pytest.approx(0.1 * layer.param_grad_norm / 2, rel=1e-4)
 
 
+@pytest.mark.cpu
 def test_another_threads_backward_is_counted_but_not_mixed_in():
     model, x = mlp(), torch.randn(4, 32)
     expected, watcher = plain_gradients(model, squared(x)), gw.watch(model)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import (
 )
 
 import gradwire as gw
+from tests.support import DEVICE
 from tests.watching.reference import (
     Apply,
     Net,
@@ -45,7 +46,7 @@ def assert_same_gradients(model, twin):
 
 def autocast(loss, dtype):
     def cast(model):
-        with torch.autocast("cpu", dtype):
+        with torch.autocast(DEVICE, dtype):
             return loss(model)
 
     return cast
@@ -67,7 +68,7 @@ def test_bfloat16(loss):
 
 
 def test_a_scaler_is_divided_out(loss):
-    model, scaler = mlp(), torch.amp.GradScaler("cpu", 1024)
+    model, scaler = mlp(), torch.amp.GradScaler(DEVICE, 1024)
     scaled = plain_gradients(model, lambda model: 1024 * autocast(loss, torch.float16)(model))
     watcher = gw.watch(model, scaler=scaler)
     scaled_steps(model, loss, scaler, 1)
@@ -77,7 +78,7 @@ def test_a_scaler_is_divided_out(loss):
 
 
 def test_an_overflow_that_the_scaler_handles_is_no_finding(loss):
-    model, scaler = mlp(), torch.amp.GradScaler("cpu", 2.0**24)
+    model, scaler = mlp(), torch.amp.GradScaler(DEVICE, 2.0**24)
     watcher = gw.watch(model, scaler=scaler)
     for _ in range(12):
         scaled_steps(model, loss, scaler, 1)
@@ -89,7 +90,7 @@ def test_an_overflow_that_the_scaler_handles_is_no_finding(loss):
 
 @pytest.mark.parametrize(("function", "steps"), [(torch.log, 1), (lambda x: (x * 0).sqrt() + x, 6)])
 def test_a_nan_that_no_scale_mends_is_a_finding(loss, function, steps):
-    model, scaler = mlp(), torch.amp.GradScaler("cpu", 16)
+    model, scaler = mlp(), torch.amp.GradScaler(DEVICE, 16)
     model[3] = Apply(function)
     watcher = gw.watch(model, scaler=scaler)
     scaled_steps(model, loss, scaler, steps)

@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 
 import gradwire as gw
-from tests.support import slow_except
+from tests.support import DEVICE, slow_except
 from tests.watching.loops import BODIES, batch_loss, classifier, kinds, perceptron, run
 from tests.watching.reference import Net, found, gpt2, next_token
 
@@ -29,7 +29,7 @@ def delivered(model, optimizer, **options):
 
 def in_fp16(factor):
     def loss(model):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             return batch_loss(model) * factor
 
     return loss

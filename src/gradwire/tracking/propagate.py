@@ -111,7 +111,8 @@ def propagate(
         if merged is None:
             fault = _worse(fault, Fault(_TWO_OWNERS, context.locate(op), reaches))
         else:
-            if reaches and merged.ids is not None and merged.ids is not tag.examples.ids:
+            is_new = merged.ids is not None and merged.ids is not tag.examples.ids
+            if is_new and (reaches or any(context.has_other_tag(t) for t, _ in links)):
                 context.check_owners(merged, op)
             # A device cannot say that its ids are regular again, but that check implies it.
             is_checked = reaches and is_on_device(merged) and context.checks_owners()
