@@ -48,7 +48,7 @@ def step(layer, optimizer, log=None):
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_entries_and_their_state_stay(kind, form):
     layer, cover = nn.Linear(3, 2, bias=False), MASKS[form]
-    weight, mask = layer.weight, cover.mask().expand(2, 3)
+    weight, mask = layer.weight, cover.mask().to(layer.weight.device).expand(2, 3)
     step(layer, optimizer := OPTIMIZERS[kind](layer.parameters()))
     before = {"weight": weight.detach().clone(), **copy.deepcopy(optimizer.state[weight])}
     with still(lambda ids: [(weight, cover)]):

@@ -86,14 +86,14 @@ def test_indices_that_keep_examples_apart(step, float64):
 )
 def test_indices_that_mix_examples(step):
     model, x = Between(step), torch.randn(4, 5, 3)
-    with pytest.raises(gw.RoutingError, match="mixes examples|reduces over"):
+    with pytest.raises(gw.RoutingError, match=r"mixes examples|reduces over"):
         check(model, lambda m: score(m(x)), 4)
 
 
 def test_silence_is_checked_without_a_backward():
-    model, x = Between(lambda x: x + x[ORDER]), torch.randn(4, 5, 3)
+    model, x = Between(lambda x: torch.cat([x[ORDER], torch.ones(1, 5, 3)])), torch.randn(4, 5, 3)
     batch = gw.route(model, {"last": "last"}).batch({"last": 1}, silence={"last": ORDER == 0})
-    with pytest.raises(gw.RoutingError), torch.no_grad(), batch:
+    with pytest.raises(gw.RoutingError, match="no one example"), torch.no_grad(), batch:
         model(x)
 
 

@@ -15,7 +15,9 @@ FEATURES = ("plain", "route", "isolate", "hold_idle", "freeze", "watch", "per_ex
 def count_step(feature, layers, kind="llama", flags_device="cpu"):
     """Return the launches, waits and uploads of a third step, on a padded batch."""
     gc.collect()  # an earlier model's hold would look at this optimizer too
-    device, options = simulated_device.NAME, zoo.MOE if kind == "mixtral" else zoo.GROUPED
+    # Off CUDA, PyTorch's own `grouped_mm` waits in each call.
+    experts = {**zoo.MOE, "experts_implementation": "batched_mm"}
+    device, options = simulated_device.NAME, experts if kind == "mixtral" else zoo.GROUPED
     with torch.device("cpu"):
         model = zoo.hf(kind, **options, num_hidden_layers=layers).to(device)
         ids = torch.randint(3, 40, (8, 6)).to(device)

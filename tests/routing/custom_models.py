@@ -22,7 +22,7 @@ class Custom(nn.Module):
 
 
 def _loop(m, x):
-    h, out = torch.zeros(N, N), torch.zeros(N, N, N)
+    h, out = torch.zeros(N, N, device=x.device), torch.zeros(N, N, N, device=x.device)
     for t in range(N):
         h = torch.tanh(F.linear(x[:, t], m.w) + h @ m.k[0] + m.v)
         out[:, t] = h

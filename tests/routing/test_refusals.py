@@ -46,6 +46,7 @@ def _opaque(x):
     return torch._neg_view(x).neg()
 
 
+@pytest.mark.cpu
 def test_an_unknown_op_and_the_mark_that_gets_past_it():
     x = torch.randn(N, N, N)
     refused(Custom(lambda m, x: _opaque(x)), x, r"'last\.weight'.*_neg_view.*mark_examples")

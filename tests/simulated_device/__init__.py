@@ -2,7 +2,8 @@
 
 Its tensors live in host memory and run the CPU's kernels. As on a GPU, autograd runs its backward
 on a thread of its own, an op refuses tensors of two devices, and autocast follows CUDA's lists. It
-has no sparse tensors, no FFT, no forward-mode derivatives, no streams and no asynchrony. `traffic` counts what a GPU would be asked for.
+has no sparse tensors, no FFT, no forward-mode derivatives, no streams and no asynchrony.
+`traffic` counts what a GPU would be asked for.
 
 Call `register()` before the process runs any backward. It needs `c++`, and cannot be undone.
 """

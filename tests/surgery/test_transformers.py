@@ -7,8 +7,10 @@ import torch
 import transformers
 
 import gradwire as gw
+from tests import simulated_device
 from tests.selection.blocks import IDS
 from tests.selection.support import randomize, zero
+from tests.support import DEVICE
 
 SIZES = {"vocab_size": 10, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -51,6 +53,8 @@ def sizes(model):
 
 def assert_reloads(model, expected, folder):
     assert_logits(model, expected)
+    if DEVICE == simulated_device.NAME:  # which transformers cannot load to
+        return
     model.save_pretrained(folder)
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float64, output_loading_info=True, experts_implementation="eager"

@@ -124,6 +124,7 @@ def test_recording_inside_an_operator():
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2])
+@pytest.mark.cpu
 def test_the_end_is_that_of_the_outermost_backward(depth):
     x, events, waits = torch.ones(1, requires_grad=True), [], []
     x.register_hook(lambda _: events.append("leaf"))
@@ -144,6 +145,7 @@ def test_the_end_is_that_of_the_outermost_backward(depth):
     assert [wait() for wait in waits] == [None]
 
 
+@pytest.mark.cpu
 def test_a_backward_that_raises_drops_the_wait():
     x, events, waits = torch.ones(1, requires_grad=True), [], []
     y = x * 2

@@ -81,10 +81,12 @@ class ModuleInterceptor(Decider[Decision]):
     def _install(self) -> None:
         with _lock:
             if not self._installs:
-                if self.op_site is None:
-                    self._undo.callback(intercept(self.module, self._intercept, self.depth))
-                self._undo.callback(on_checkpoint(DecisionLog, owner=self))
-                self._undo.callback(on_checkpoint(save_overrides, owner=self))
+                with ExitStack() as stack:
+                    stack.callback(on_checkpoint(DecisionLog, owner=self))
+                    stack.callback(on_checkpoint(save_overrides, owner=self))
+                    if self.op_site is None:
+                        stack.callback(intercept(self.module, self._intercept, self.depth))
+                    self._undo.push(stack.pop_all())
             self._installs += 1
 
     def _uninstall(self) -> None:

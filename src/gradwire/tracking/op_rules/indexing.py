@@ -269,8 +269,9 @@ def _slice_write(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
 def _scatter(call: Call, out: Any, tag_of: TagOf) -> list[Link]:
     x, dim, index = call.input, call.get(1, "dim"), call.get(2, "index")
     source = call.get(3, "src")
-    tag = tag_of(source)
-    if tag is None:  # as in one-hot codes: the index says whose the result is
+    tag, of_index = tag_of(source), tag_of(index)
+    is_guess = tag is not None and tag.is_tentative() and of_index and not of_index.is_tentative()
+    if tag is None or is_guess:  # as in one-hot codes: the index says whose the result is
         move = tuple(CONTRACTED if d == dim % x.ndim else d for d in range(index.ndim))
         return [aligned(x, x.ndim), (index, move)]
     if source.shape != index.shape:
