@@ -79,5 +79,5 @@ def graphs(kind: str, count: int) -> None:
 def main() -> None:
     documents()
     for kind in ("GCN", "GAT", "GraphSAGE"):
-        graphs(kind, 200)
-    graphs("GCN", 2000)
+        graphs(kind, 300)
+    graphs("GCN", 3000)

@@ -175,3 +175,14 @@ def test_autograd_grad_of_a_tensor_made_from_parameters_is_whole(inside):
             loss = score(model(x)).sum()
         with pytest.raises(gw.RoutingError, match="retain_grad"):
             loss.backward(inputs=[model.table])
+
+
+@pytest.mark.parametrize("weights", [[True, False, True], [0.5, 0, -2]])
+@pytest.mark.parametrize("excluded", [1.0, torch.nan])
+def test_a_large_broadcast(weights, excluded):
+    gain, x = nn.Parameter(torch.ones(2, 1, 2**14)), torch.randn(3, 2, 2, 2**14)
+    x[1] *= excluded
+    with gw.route(nn.ParameterList([gain]), {"all": gw.REST}).batch({"all": weights}):
+        (gw.mark_examples(x, 0) * gain).sum().backward()
+    expected = (weights[0] * x[0] + weights[2] * x[2]).sum(1, keepdim=True)
+    torch.testing.assert_close(gain.grad, expected)

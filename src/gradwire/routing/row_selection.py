@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_LARGE = 2**16  # entries, above which a pass over them costs more than a few more ops
 _MOST_RUNS = 3  # beyond this, one copy of the rows is cheaper than a product for each run
 
 
@@ -46,6 +47,19 @@ class EntryWeights(NamedTuple):
     def apply(self, tensor: Tensor) -> Tensor:
         """Scale the entries, and put zeros in the excluded ones."""
         return self.select(tensor if self.factor is None else scaled(tensor, self.factor))
+
+    def sum_to_size(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Return `apply(tensor).sum_to_size(shape)`."""
+        weights = self.keep if self.factor is None else self.factor
+        if weights is not None and tensor.is_cpu and tensor.numel() > _LARGE:
+            dims = max((d + 1 for d, length in enumerate(weights.shape) if length != 1), default=0)
+            own = (1,) * (tensor.ndim - len(shape)) + shape
+            if dims and weights.shape[:dims] == tensor.shape[:dims] and set(own[:dims]) == {1}:
+                # One product reads the tensor once. If it is finite, no excluded NaN got in.
+                total = weights.flatten().to(tensor) @ tensor.reshape(weights.numel(), -1)
+                if total.dtype == tensor.dtype and total.isfinite().all():
+                    return total.view(tensor.shape[dims:]).sum_to_size(own[dims:]).view(shape)
+        return self.apply(tensor).sum_to_size(shape)
 
 
 class RowGroup(NamedTuple):

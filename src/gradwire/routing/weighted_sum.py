@@ -177,14 +177,15 @@ class WeightedSum(RowReduction):
         for partition in use.partitions:
             total = None
             for region in partition.regions:
-                part = self._weigh(grad, region, use.tag, partition, use.op).sum_to_size(use.shape)
+                weights = self._weights_for(grad, region, use.tag, partition, use.op)
+                part = weights.sum_to_size(grad, use.shape)
                 total = partition.merge(total, part, region)
             found.append(total)
         return found
 
-    def _weigh(
+    def _weights_for(
         self, grad: Tensor, region: int, tag: ExampleTag, partition: Partition, op: str
-    ) -> Tensor:
+    ) -> EntryWeights:
         self.weights.check_padding(tag, grad)
         key = (region, tag, grad.shape, grad.device)
         weights = self._entry_weights.get(key) if (is_regular := tag.is_regular()) else None
@@ -193,7 +194,7 @@ class WeightedSum(RowReduction):
             weights = EntryWeights.of(values, grad.device)
             if is_regular:
                 self._entry_weights[key] = weights
-        return weights.apply(grad)
+        return weights
 
     def reduce_recomputed(self, use: RecomputedUse, saved: Sequence[Tensor], grads: Grads) -> Grads:
         totals: list[Tensor | None] = [None] * len(use.parameters)
@@ -203,7 +204,7 @@ class WeightedSum(RowReduction):
             ]
             first = use.parameters[own[0]][1]
             grad_outputs = {
-                n: self._weigh(grad, region, tag, first, use.op)
+                n: self._weights_for(grad, region, tag, first, use.op).apply(grad)
                 for (n, tag), grad in zip(use.outputs, grads, strict=True)
                 if grad is not None
             }

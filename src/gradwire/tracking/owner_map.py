@@ -31,8 +31,8 @@ The order of these three matters: where entries are combined, the highest number
 
 Shape = Sequence[int]
 
-_copies = WeakIdKeyDictionary()
-"""For each tensor that `keep_copies` got, its copies by device."""
+_COPIES = "_gradwire_copies"
+"""The attribute in which a tensor that `keep_copies` got has its copies, by device."""
 _complete = WeakIdKeyDictionary()
 """The ids on a device that are known to give each entry an owner."""
 
@@ -104,7 +104,7 @@ def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to a device without waiting. See also `keep_copies`."""
     if tensor.device == device:
         return tensor
-    copies = None if torch.compiler.is_dynamo_compiling() else _copies.get(base_of(tensor))
+    copies = None if torch.compiler.is_dynamo_compiling() else vars(base_of(tensor)).get(_COPIES)
     if copies is None:
         return tensor.to(device, non_blocking=True)
     if device not in copies:
@@ -115,7 +115,7 @@ def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
 
 def keep_copies(tensor: Tensor) -> Tensor:
     """Have `sent_to` copy a host tensor, which nothing will edit, only once. Return it."""
-    _copies[tensor] = {}
+    vars(tensor)[_COPIES] = {}
     return tensor
 
 
