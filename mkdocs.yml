@@ -35,28 +35,35 @@ plugins:
 
 nav:
   - index.md
+  - tutorial.md
   - recipes.md
+  - other-tools.md
+  - glossary.md
   - Manual:
       - selecting.md
       - routing.md
+      - batches.md
       - routing-limits.md
       - architectures.md
       - per-loss.md
+      - per-example.md
       - rewriting.md
       - capturing.md
       - ops.md
       - holding.md
+      - regions.md
       - watching.md
       - stacks.md
       - trainers.md
   - Examples:
       - examples/route_then_remove.md
+      - examples/grow_route_cut.md
+      - examples/find_bad_labels.md
       - examples/saliency.md
       - examples/domain_adaptation.md
       - examples/sparse_training.md
       - examples/split_autoencoder.md
       - examples/selective_masking.md
-      - examples/finetune_with_trainer.md
       - examples/sharded_training.md
   - reference.md
   - benchmarks.md

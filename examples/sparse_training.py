@@ -24,15 +24,18 @@ SPARSE = ("0.weight", "2.weight")  # the output layer, 0.4% of the weights, stay
 INTERVAL = 25
 
 
-def rewire(weight, gradient, absent, fraction):
+def rewire(model, name, gradient, absent, fraction):
     """Return a new mask with as many entries absent as before."""
     count = int(fraction * (~absent).sum())
-    absent = absent.flatten().clone()
-    small = weight.abs().flatten().masked_fill(absent, math.inf).topk(count, largest=False)
-    absent[small.indices] = True
-    wanted = gradient.abs().flatten().masked_fill(~absent, -1).topk(count)
-    absent[wanted.indices] = False
-    return absent.view_as(weight)
+
+    def top(scores, largest):
+        return gw.masks(model, gw.top_entries({name: scores}, count, largest=largest)).get(
+            name, False
+        )
+
+    size = model.get_parameter(name).detach().abs()
+    absent = absent | top(size.masked_fill(absent, math.inf), largest=False)
+    return absent ^ top(gradient.abs().masked_fill(~absent, -1), largest=True)
 
 
 def train(x, y, sparsity, dynamic, seed, steps):
@@ -50,7 +53,7 @@ def train(x, y, sparsity, dynamic, seed, steps):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
-    hold = gw.prune(model, [gw.entries(name, mask) for name, mask in absent.items()])
+    hold = gw.prune(model, absent)
     for step in range(1, steps + 1):
         chosen = torch.randint(len(x), (100,))
         loss = nn.functional.cross_entropy(model(x[chosen]), y[chosen])
@@ -59,8 +62,8 @@ def train(x, y, sparsity, dynamic, seed, steps):
             with hold.dense_gradients() as dense:
                 loss.backward()
             fraction = 0.3 * (1 + math.cos(math.pi * progress)) / 2
-            absent = {n: rewire(weights[n], dense[n], absent[n], fraction) for n in SPARSE}
-            hold.update([gw.entries(name, mask) for name, mask in absent.items()])
+            absent = {n: rewire(model, n, dense[n], absent[n], fraction) for n in SPARSE}
+            hold.update(absent)
         else:
             loss.backward()
             optimizer.step()

@@ -8,8 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import gradwire as gw
-from tests.routing.architectures_page import refusing_tokens
 from tests.routing.reference import assert_same, gradients, score
+from tests.routing.token_refusals import refusing_tokens
 from tests.routing.zoo import GROUPED, MOE, T5, ZOO, B, hf
 from tests.support import slow_except
 

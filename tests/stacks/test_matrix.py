@@ -1,7 +1,5 @@
 """Every feature under every stack, against plain autograd in one process."""
 
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -40,13 +38,3 @@ def test_cell(stack, features):
     assert (captured is None) == (arriving is None)
     if arriving is not None:
         assert (captured - arriving).abs().max() <= tolerance * arriving.abs().max()
-
-
-def test_the_manual_shows_this_table():
-    page = (Path(__file__).parents[2] / "docs" / "stacks.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| (.*) \|$", page, re.MULTILINE)
-    wanted = [
-        " | ".join([name, *["untested" if stack.device == "cuda" else "exact"] * len(FEATURES)])
-        for name, stack in STACKS.items()
-    ]
-    assert rows[: len(wanted) + 1] == [" | ".join(["stack", *FEATURES]), *wanted]

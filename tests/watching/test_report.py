@@ -78,6 +78,15 @@ def test_format_1_keeps_opening():
     assert "Layers over steps" in report.to_html()
 
 
+def test_format_2_keeps_opening():
+    # Two steps of SGD on a Linear(2, 1), with the inputs (3, 4) and (6, 8).
+    report = gw.Report.load(Path(__file__).with_name("report_v2.json"))
+    assert (report.steps, report.optimizer_steps, report.total_grad_norm) == (2, 2, 10)
+    assert (
+        report.total_grad_norm_history == report.layers["0"].history["param_grad_norm"] == [5, 10]
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [('{"version": 3}', "format 3"), ('{"version": 1}', "not a whole"), ("[", "not a whole")],
