@@ -73,6 +73,7 @@ def test_weights_and_biases_offline(train, tmp_path, monkeypatch):
         train("wandb", tmp_path)
         logged = dict(wandb.run.summary)
     finally:
+        wandb.finish()
         wandb.teardown()
     assert [v > 0 for k, v in logged.items() if "param_grad_norm" in k and "ln_f" in k] == [True]
     (text,) = [value for key, value in logged.items() if "finding/no_gradient" in key]

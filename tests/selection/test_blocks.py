@@ -29,6 +29,8 @@ def timm(name, *args, shape=(2, 4, 16), **options):
 
 T5 = {"d_kv": 4, "d_ff": 12, "num_decoder_layers": 1}
 OPT = {"ffn_dim": 12, "word_embed_proj_dim": 16, "activation_function": "gelu"}
+LATENT = {"q_lora_rank": 6, "kv_lora_rank": 6, "v_head_dim": 3, "num_key_value_heads": 4}
+LATENT |= {"qk_nope_head_dim": 2, "qk_rope_head_dim": 4}
 # (model and how to run it, blocks, the layer that reads the units)
 MLPS = {
     "sequential": (
@@ -66,6 +68,8 @@ MLPS = {
     "t5": (lambda: hf("t5", **T5), "**.DenseReluDense", "wo"),
     "gated t5": (lambda: hf("t5", feed_forward_proj="gated-gelu", **T5), "**.DenseReluDense", "wo"),
     "modernbert": (lambda: hf("modernbert"), "**.mlp", "Wo"),
+    "glm": (lambda: hf("glm", head_dim=4, num_key_value_heads=2), "**.mlp", "down_proj"),
+    "albert": (lambda: hf("albert"), "**.albert_layers.*", "ffn_output"),
     "lora": (lora, "**.mlp", "down_proj"),
     "timm": (lambda: timm("Mlp", 16, 12), "", "fc2"),
     "timm glu": (lambda: timm("GluMlp", 16, 12), "", "fc2"),
@@ -89,6 +93,16 @@ ATTENTIONS = {
     "t5": (lambda: hf("t5", **T5), "**.*Attention", "o"),
     "bloom": (lambda: hf("bloom"), "**.self_attention", "dense"),
     "modernbert": (lambda: hf("modernbert"), "**.attn", "Wo"),
+    "gpt": (lambda: hf("openai-gpt"), "**.attn", "c_proj"),
+    "bigcode": (lambda: hf("gpt_bigcode"), "**.attn", "c_proj"),
+    "bigcode, multi-head": (lambda: hf("gpt_bigcode", multi_query=False), "**.attn", "c_proj"),
+    "mpt": (lambda: hf("mpt"), "**.attn", "out_proj"),
+    "codegen": (lambda: hf("codegen", rotary_dim=2), "**.attn", "out_proj"),
+    "deepseek": (lambda: hf("deepseek_v3", **LATENT), "**.self_attn", "o_proj"),
+    "albert": (lambda: hf("albert"), "**.attention", "dense"),
+    "deberta": (lambda: hf("deberta"), "**.attention", "output.dense"),
+    "deberta v2": (lambda: hf("deberta-v2"), "**.attention", "output.dense"),
+    "moshi": (lambda: hf("moshi", ffn_dim=12), "**.self_attn", "o_proj.linear"),
     "lora": (lora, "**.self_attn", "o_proj"),
     "timm": (lambda: timm("Attention", 16, 4, qkv_bias=True), "", "proj"),
     "swin": (lambda: timm("WindowAttention", 16, 4, window_size=2), "", "proj"),

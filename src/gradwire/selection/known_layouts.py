@@ -28,6 +28,11 @@ def _gpt2(block: Any) -> AttentionLayout:
     return AttentionLayout(into, "c_proj", block.num_heads)
 
 
+def _gpt(block: Any) -> AttentionLayout | None:
+    is_gpt = type(block).__module__.endswith(".modeling_openai")  # the class has a common name
+    return AttentionLayout({"c_attn": "qkv"}, "c_proj", block.n_head) if is_gpt else None
+
+
 def _timm(block: Any) -> AttentionLayout | None:
     # timm has many classes of these names; the ones in `_TIMM_HOMES` share this layout.
     if not any(kind.__module__ in _TIMM_HOMES for kind in type(block).__mro__):
@@ -70,6 +75,10 @@ def _bottleneck(block: nn.Module) -> MLPLayout | None:
 _BY_CLASS: dict[str, LayoutSource] = {
     "torch.MultiheadAttention": _multihead,
     "transformers.GPT2Attention": _gpt2,
+    "transformers.Attention": _gpt,
+    "transformers.MoshiAttention": lambda block: AttentionLayout(
+        {f"{part}_proj.linear": part for part in "qkv"}, "o_proj.linear", block.num_heads
+    ),
     "transformers.GPTBigCodeAttention": _gpt_bigcode,
     "transformers.CodeGenAttention": lambda block: AttentionLayout(
         {"qkv_proj": "qvk"}, "out_proj", block.num_attention_heads, shards=4

@@ -152,8 +152,9 @@ def _head_count(owner: nn.Module, layer: nn.Module, width: str = "out_features")
     size = getattr(owner, "v_head_dim", None) or getattr(owner, "head_dim", None)
     if isinstance(size, int) and isinstance(features := getattr(layer, width, None), int):
         counts.append(features // size)
-    counts.append(getattr(getattr(owner, "config", None), "num_attention_heads", None))
     count = next((count for count in counts if isinstance(count, int)), None)
+    if count is None:  # only now: a config whose layers differ raises if it is asked
+        count = getattr(getattr(owner, "config", None), "num_attention_heads", None)
     # Sinks have one entry for each head. A bare bias is added to the block's output.
     others = (p for name, p in owner.named_parameters(recurse=False) if name != "dense_bias")
     return count if all(parameter.shape == (count,) for parameter in others) else None
