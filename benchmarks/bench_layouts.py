@@ -51,14 +51,14 @@ def find_block(model: nn.Module, region: Callable[..., Any]) -> str | None:
 
 @torch.no_grad()
 def has_its_effect(model: nn.Module, region: Callable[..., Any], sort: type) -> bool | None:
-    """Compare what a block's last layer reads, with and without the ablation of its item 1."""
+    """Compare the ablation of a block's item 1 with zeroing it where the last layer reads it."""
     if (name := find_block(model, region)) is None:
         return None
     block, seen = model.get_submodule(name), []
     layout: Any = lookup(block, sort)
     if (reader := dict(block.named_modules()).get(layout and layout.out_of)) is None:
         return None  # a bare weight, which has no hook; or a layout that was traced
-    with reader.register_forward_pre_hook(lambda _, args: seen.append(args[0].clone())):
+    with reader.register_forward_hook(lambda _, args, out: seen.append((args[0], out.clone()))):
         try:
             model(input_ids=torch.arange(3, 11)[None])
         except Exception:  # this family does not run at that size
@@ -68,10 +68,9 @@ def has_its_effect(model: nn.Module, region: Callable[..., Any], sort: type) -> 
             model(input_ids=torch.arange(3, 11)[None])
     if not calls:
         return None
-    count = getattr(layout, "heads", seen[0].shape[-1])
-    whole, ablated = (seen[n].unflatten(-1, (count, -1)) for n in (0, calls))
-    whole[..., 1, :] = 0
-    return torch.allclose(whole, ablated, atol=1e-6)
+    read = seen[0][0].unflatten(-1, (getattr(layout, "heads", seen[0][0].shape[-1]), -1)).clone()
+    read[..., 1, :] = 0
+    return torch.allclose(reader(read.flatten(-2)), seen[calls][1], atol=1e-6)
 
 
 def main() -> None:
@@ -98,4 +97,7 @@ def main() -> None:
         results = [family for family, result in checked[kind].items() if result is not None]
         print(f"\nLayouts of {kind}: known in {sum(found.values())} of {len(found)} families")
         print("  not known:", *[family for family in found if not found[family]])
-        print(f"  checked by effect: {len(results)}; wrong:", *[f for f in results if not checked[kind][f]])
+        print(
+            f"  checked by effect: {len(results)}; others change too in:",
+            *[f for f in results if not checked[kind][f]],
+        )

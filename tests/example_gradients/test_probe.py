@@ -278,3 +278,51 @@ def test_no_activation_outlives_the_backward(options):
         assert alive[0]() is None and each.norms.all()
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("change", ["untie", "swap"])
+def test_figures_go_by_the_models_present_names(change):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), torch.randn(3, 4)
+    if change == "untie":
+        model[2].weight = model[0].weight
+    probe = gw.per_example(model)
+    if change == "untie":
+        model[2].weight = nn.Parameter(torch.randn(4, 4))
+    else:
+        model[0], model[2] = model[2], model[0]
+    expected = r.by_example(model, lambda m: score(m(x)))
+    assert_same(r.run(probe, lambda m: score(m(x)), keep=True, clip=1).gradients, expected)
+
+
+@pytest.mark.parametrize("step", [1e-2, 1e-4])
+def test_rows_that_nearly_cancel(step):
+    model, x = nn.Linear(256, 256, bias=False).float(), torch.randn(4, 256).float()
+    pairs = torch.stack([x, x + step * torch.randn_like(x)], 1)
+
+    def losses(m):
+        return m(pairs).diff(dim=1).sum((1, 2)) / step
+
+    expected = r.flat(r.by_example(model, losses)).norm(dim=1)
+    norms = r.run(gw.per_example(model), losses, clip=1).norms
+    assert model.weight.grad.norm() <= 4 and (norms >= 0.95 * expected).all()
+    if DEVICE == "cpu":
+        r.close(norms, expected, 1e-3)
+
+
+def test_clipping_far_down_in_fp16():
+    model, x = nn.Linear(4, 1, bias=False).float(), torch.full((1, 4), 1e4).float()
+    model.weight.data.fill_(1e-3)
+    with gw.per_example(model).batch(clip=1e-4), torch.autocast(DEVICE, torch.float16):
+        model(x).float().sum().backward()
+    assert model.weight.grad.norm().item() == pytest.approx(1e-4, rel=0.01)
+
+
+def test_each_task_in_a_forward_of_its_own():
+    model, parts = mlp(), [torch.randn(2, 4), torch.randn(2, 4)]
+
+    def losses(m):
+        owners = [torch.full((2,), n) for n in range(2)]
+        marked = [gw.mark_examples(x, 0, owners=own) for x, own in zip(parts, owners, strict=True)]
+        return torch.stack([score(m(x)).sum() for x in marked])
+
+    r.check(model, losses)

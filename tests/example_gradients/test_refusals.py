@@ -137,3 +137,38 @@ def test_a_compiled_model_is_refused_with_advice_that_works(float64):
         r.run(probe, lambda m: score(m(x)), compiled)
     with torch.compiler.set_stance("force_eager"):
         r.close(r.run(probe, lambda m: score(m(x)), compiled).norms, expected)
+
+
+def test_a_head_that_is_called_after_the_block():
+    model = mlp()
+    with gw.per_example(model).batch(clip=1):
+        hidden = model[:3](torch.randn(3, 4)) * 2
+    with pytest.raises(gw.RoutingError, match=r"'3' \(Linear\) is called outside"):
+        model[3](hidden)
+    model[3](hidden.detach()).sum().backward()
+    assert model[3].bias.grad.tolist() == [3] * 4
+
+
+def test_a_loss_for_each_region():
+    model = mlp()
+    with gw.per_example(model).batch():
+        loss = model(torch.randn(3, 4)).sum()
+    with pytest.raises(gw.GradwireError, match="outside probe"):
+        gw.backward(model, [(loss, "0")])
+
+
+class Overwrites(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(out := x.exp())
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0].mul_(grad)
+
+
+def test_an_input_that_a_backward_overwrites():
+    model, x = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), torch.randn(3, 4)
+    with pytest.raises(gw.RoutingError, match="in place"):
+        r.run(gw.per_example(model), lambda m: m[1](Overwrites.apply(m[0](x))), clip=1)

@@ -1,6 +1,7 @@
 """TRL's trainers under `route_trainer`, against one plain backward for each row."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -232,7 +233,7 @@ def test_packing_that_cannot_be_checked_is_refused_by_name(attention, strategy, 
         route_trainer(trainer, gw.isolate(model, r.UNITS), forget="is_forget")
 
 
-def test_a_trainer_that_generates_is_refused_by_name(tmp_path):
+def test_another_of_trls_trainers_is_refused_by_name(tmp_path):
     model, data = r.gpt2(), Dataset.from_list(PAIRS)
     config = trl.GRPOConfig(**options(tmp_path))
     trainer = trl.GRPOTrainer(
@@ -270,3 +271,18 @@ def test_token_weights_on_documents_that_share_a_cache_warn():
         model(**batch, use_cache=False)
     with pytest.warns(gw.GradwireWarning, match="use_cache=False"), split.batch(forget=forget):
         model(**batch)
+
+
+def from_the_environment(row):
+    return bool(os.environ["FORGET"])
+
+
+def test_packing_does_not_reuse_an_earlier_functions_values(tmp_path, monkeypatch):
+    Dataset.from_list(r.rows()).save_to_disk(tmp_path / "data")
+    for flag in (False, True):
+        monkeypatch.setenv("FORGET", "yes" * flag)
+        trainer = sft(r.gpt2(), Dataset.load_from_disk(tmp_path / "data"), tmp_path, packing=True)
+        with route_trainer(
+            trainer, gw.isolate(trainer.model, r.UNITS), forget=from_the_environment
+        ):
+            assert set(trainer.train_dataset[0]["gradwire labels: forget"]) == {flag}

@@ -1,6 +1,5 @@
 """Every feature under every stack, against plain autograd in one process."""
 
-
 import pytest
 import torch
 

@@ -36,5 +36,5 @@ except gw.GradwireError as error:
     print(error, "forward" in vars(model))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "gradwire relies on it that" in run.stdout
+    assert "gradwire assumes that" in run.stdout
     assert run.stdout.endswith("False\n")

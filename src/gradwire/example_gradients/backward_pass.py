@@ -15,7 +15,8 @@ from gradwire.core.entry_mask import EntryMask
 from gradwire.core.errors import RoutingError
 from gradwire.example_gradients.figures import BatchFigures
 from gradwire.example_gradients.measuring import measure
-from gradwire.example_gradients.owners import Owners, sum_by_number
+from gradwire.example_gradients.owners import Owners, sum_by_bin
+from gradwire.example_gradients.plain_calls import check_plain_call
 from gradwire.example_gradients.request import Request
 from gradwire.example_gradients.terms import StackTerm, Term, UseTerm, wide
 from gradwire.torch_compat.autograd import backward_id
@@ -24,9 +25,9 @@ from gradwire.torch_compat.autograd import backward_id
 class BackwardPass:
     """The state of one outermost backward. Only autograd keeps it alive.
 
-    `region` has the entries whose `.grad` the weights are for. `measured` leaves out those that a
-    hold has. A gate of the `shared` parameters may run more than once, in the inner backwards of
-    reentrant checkpoints. Their terms are measured at the very end.
+    `region` has the entries that `clip` and `combine` reweigh. `measured` is `region` without held
+    or frozen entries. `shared` names the parameters whose gate may run several times, under
+    reentrant checkpoints. Those are measured as the backward ends.
     """
 
     def __init__(
@@ -71,9 +72,9 @@ class BackwardPass:
         """Add a use's part of the dot products, by token."""
         owners = self.owners
         for tag, shape, products in term.products(direction):
-            numbers = owners.token_numbers(tag, shape, term.reader)
-            products = products.real.sum_to_size(numbers.shape).flatten()
-            part = sum_by_number(products, numbers.flatten(), owners.count * owners.length)
+            bins = owners.token_bins(tag, shape, term.reader)
+            products = products.real.sum_to_size(bins.shape).flatten()
+            part = sum_by_bin(products, bins.flatten(), owners.count * owners.length)
             with self._lock:
                 before = self.figures.token_dots
                 self.figures.token_dots = part if before is None else before + part.to(before)
@@ -131,10 +132,12 @@ class BackwardPass:
 
 
 class OpenPasses:
-    """The backwards that are running through a probe's batches. Its gates call `at_gate`."""
+    """The backwards that are running through a probe's batches, and its `PlainForwards`."""
 
     def __init__(self) -> None:
         self.passes: WeakSet[BackwardPass] = WeakSet()
+
+    check_call = staticmethod(check_plain_call)
 
     def at_gate(self, gate: Any, grad: Tensor | None) -> Tensor | None:
         """Return the whole gradient that passes a gate, given the part that autograd brought."""

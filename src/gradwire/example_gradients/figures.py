@@ -14,10 +14,12 @@ from gradwire.example_gradients.request import Request
 
 
 class BatchFigures:
-    """Collects the figures of the trainable `parameters` of the region. They start as zeros."""
+    """Collects the figures of the trainable `parameters` of the region. Totals go beside `like`."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], count: int, scale: Tensor | None) -> None:
-        self._parameters, self._count = parameters, count
+    def __init__(
+        self, parameters: Mapping[str, Tensor], count: int, scale: Tensor | None, like: Tensor
+    ) -> None:
+        self._parameters, self._count, self._like = parameters, count, like
         self._scale = None if scale is None else scale.clone()
         self.measured: dict[str, ParameterFigures] = {}
         self.token_dots: Tensor | None = None
@@ -42,8 +44,7 @@ class BatchFigures:
 
     def _sum(self, field: str) -> Tensor:
         parts = [part for f in self.measured.values() if (part := getattr(f, field)) is not None]
-        first = next(iter(self._parameters.values()))
-        zeros = self._zeros(first, *[self._count] * (field == "gram"))
+        zeros = self._zeros(self._like, *[self._count] * (field == "gram"))
         total = torch.stack([zeros, *[part.to(zeros.device) for part in parts]]).sum(0)
         return self._unscaled(total, 1 if field == "dots" else 2)
 
@@ -58,7 +59,9 @@ class BatchFigures:
     def weights(self, request: Request) -> Tensor:
         """Return each owner's weight in `.grad`, once all parameters have been measured."""
         if request.combine is None:
-            return ((request.clip or 0) / self._norms).clamp(max=1)
+            # A norm that has overflowed must not make its example vanish without a trace.
+            weights = ((request.clip or 0) / self._norms).clamp(max=1)
+            return weights.where(self._norms.isfinite(), torch.nan)
         # A solver may fail on NaN. A `GradScaler` must still find it in `.grad`, to skip the step.
         gram, is_finite = self._gram, self._gram.isfinite().all()
         identity = torch.eye(self._count, dtype=gram.dtype, device=gram.device)
@@ -79,8 +82,9 @@ class BatchFigures:
                 name: squares.sqrt() for name, squares in self._by_parameter("squares").items()
             }
         if request.token_dots:
-            first = next(iter(self._parameters.values()))
-            by_token = self._zeros(first, length) if self.token_dots is None else self.token_dots
+            by_token = (
+                self._zeros(self._like, length) if self.token_dots is None else self.token_dots
+            )
             found["token_dots"] = lambda: self._unscaled(by_token.view(self._count, length))
             found["dots"] = lambda: found["token_dots"]().sum(1)
         elif request.dot is not None:

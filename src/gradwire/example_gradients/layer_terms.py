@@ -10,7 +10,7 @@ from gradwire.core.errors import RoutingError
 from gradwire.example_gradients.owners import Owners, RowsByOwner
 from gradwire.example_gradients.terms import Products, UseTerm, transposed, wide
 from gradwire.parameter_uses.reduction import KernelUse
-from gradwire.torch_compat.tensors import version
+from gradwire.torch_compat.tensors import version, version_or_zero
 
 
 class Factors(NamedTuple):
@@ -40,7 +40,7 @@ class LayerTerm(UseTerm):
         self._of_bias, self._owners, self.reader = of_bias, owners, reader
         self._shape, self._row_dims = grad.shape, use.kernel.row_dims(grad.ndim)
         self._x, self._given = self._by_row(x), self._by_row(grad)
-        self._version = version(self._given)
+        self._versions = version_or_zero(self._x), version(self._given)
         self.is_product = self._traits.is_matmul and not of_bias
         self.has_factors = self.is_product or self._traits.is_lookup
         self.is_sparse, self.size = self._traits.is_sparse, x.numel() + grad.numel()
@@ -50,10 +50,10 @@ class LayerTerm(UseTerm):
 
     @property
     def _grad(self) -> Tensor:
-        if version(self._given) != self._version:
+        if (version_or_zero(self._x), version(self._given)) != self._versions:
             raise RoutingError(
-                f"{self.reader} had its output's gradient changed in place by a hook or a custom "
-                "function. Make that change out of place."
+                f"{self.reader} had its input or its output's gradient changed in place during the "
+                "backward. Make that change out of place."
             )
         return self._given
 
@@ -82,7 +82,10 @@ class LayerTerm(UseTerm):
             x, grad = x.where(by_row != 0, 0), grad.where(by_row != 0, 0)
         if self.is_product and grad.element_size() >= 4 and x.shape[1] < grad.shape[1]:
             return self._gradient(x * by_row.to(grad), grad)  # scale the narrower factor
-        return self._gradient(x, (wide(grad) * by_row).to(grad.dtype))
+        if grad.dtype != torch.float16:
+            return self._gradient(x, (wide(grad) * by_row).to(grad.dtype))
+        largest = weights.abs().max().clamp(min=1e-30).to(grad.device)  # small ones would underflow
+        return self._gradient(x, (grad * (by_row / largest)).to(grad.dtype)).float() * largest
 
     def select(self, start: int, stop: int) -> Tensor:
         rows, count = self.rows, stop - start

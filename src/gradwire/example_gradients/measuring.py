@@ -21,6 +21,7 @@ _CHUNK_ON_CPU, _CHUNK = 2**19, 2**24  # entries at a time: what stays in cache; 
 # Costs are counted in the multiplications of a large matrix product.
 _PER_ENTRY = 20  # of writing and reading one entry of an owner's gradient
 _SMALL_PRODUCT = 1.5
+_LEAST_ROUNDINGS = 1e4  # a square from factors is trusted if it is this many times its rounding
 
 
 @dataclass
@@ -57,7 +58,9 @@ def measure(
         by_entries = count * entries * (_PER_ENTRY + pairs)
         by_entries += products if request.reweighs and not keeps_stack else 0
         if by_rows + (0 if dot is None else products) < by_entries:
-            return _from_factors([_masked(term.factors(), mask) for term in layers], dot, request)
+            factors = [_masked(term.factors(), mask) for term in layers]
+            if (found := _from_factors(factors, dot, request)) is not None:
+                return found
     sums = are_layers and not request.reweighs and all(term.sums_to_total for term in layers)
     return _from_gradients(terms, mask, dot, count, request, sums, keeps_stack)
 
@@ -112,7 +115,10 @@ def _masked(factors: Factors, mask: EntryMask) -> Factors:
     return Factors(first, second.where(flags[first][..., None], 0))
 
 
-def _from_factors(every: list[Factors], dot: Tensor | None, request: Request) -> ParameterFigures:
+def _from_factors(
+    every: list[Factors], dot: Tensor | None, request: Request
+) -> ParameterFigures | None:
+    """Return `None` if the rows of an owner cancel so far that too few digits are left."""
     found, joined = ParameterFigures(), []
     for is_dense in (True, False):  # the uses of one kind are like one use with more rows
         own = [factors for factors in every if factors.first.is_floating_point() == is_dense]
@@ -123,10 +129,16 @@ def _from_factors(every: list[Factors], dot: Tensor | None, request: Request) ->
         grams = [_gram(left, right) for left, right in pairs]
         parts = [g if a is b else g + g.T for g, (a, b) in zip(grams, pairs, strict=True)]
         found.gram = functools.reduce(torch.add, parts)
-        found.squares = found.gram.diagonal().clamp(min=0) if request.needs_squares else None
+        found.squares = found.gram.diagonal()
     elif request.needs_squares:
         parts = [_row_products(a, b).sum((1, 2)) * (1 if a is b else 2) for a, b in pairs]
-        found.squares = functools.reduce(torch.add, parts).clamp(min=0)  # rounding may go below
+        found.squares = functools.reduce(torch.add, parts)
+    if found.squares is not None:
+        rounding = torch.finfo(found.squares.dtype).eps * sum(map(_squares_of_rows, joined))
+        if found.squares.is_cpu and (found.squares < _LEAST_ROUNDINGS * rounding).any():
+            return None
+        # On a device that test would be a wait. There a norm errs upward, so that `clip` holds.
+        found.squares = found.squares.clamp(min=4 * rounding)
     if dot is not None:
         dot = dot.to(joined[0].second)
         parts = [
@@ -134,6 +146,15 @@ def _from_factors(every: list[Factors], dot: Tensor | None, request: Request) ->
         ]
         found.dots = functools.reduce(torch.add, parts)
     return found
+
+
+def _squares_of_rows(factors: Factors) -> Tensor:
+    """Return, by owner, the sum of the squared norms of its rows' matrices."""
+    first, second = factors
+    norms: Tensor = torch.linalg.vector_norm(second, dim=2)
+    if first.is_floating_point():
+        norms = norms * torch.linalg.vector_norm(first, dim=2)
+    return norms.square().sum(1)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradwire.example_gradients.owners import Owners, sum_by_number
+from gradwire.example_gradients.owners import Owners, sum_by_bin
 from gradwire.example_gradients.terms import Products, UseTerm, transposed, wide
 from gradwire.parameter_uses.reduction import BroadcastUse, Grads, RecomputedUse
 from gradwire.parameter_uses.replay import with_stand_ins
@@ -25,16 +25,16 @@ class BroadcastTerm(UseTerm):
 
     def select(self, start: int, stop: int) -> Tensor:
         grad, shape = self._grad, self._use.shape
-        numbers = self._owners.numbers(self._use.tag, grad.shape, self.reader)
+        bins = self._owners.bins(self._use.tag, grad.shape, self.reader)
         own = [1] * (grad.ndim - len(shape)) + list(shape)
-        dims = [d for d, length in enumerate(numbers.shape) if length != 1]
+        dims = [d for d, length in enumerate(bins.shape) if length != 1]
         if any(own[d] != 1 for d in dims):  # examples have different entries of the tensor
-            numbers = sent_to(numbers, grad.device)
-            parts = [grad.where(numbers == n + 1, 0).sum_to_size(shape) for n in range(start, stop)]
+            bins = sent_to(bins, grad.device)
+            parts = [grad.where(bins == n + 1, 0).sum_to_size(shape) for n in range(start, stop)]
             return torch.stack(parts)
         grad = grad.sum_to_size([grad.shape[d] if d in dims else n for d, n in enumerate(own)])
-        by_row = grad.movedim(dims, list(range(len(dims)))).reshape(numbers.numel(), *shape)
-        return sum_by_number(by_row, numbers.flatten(), self._owners.count)[start:stop]
+        by_row = grad.movedim(dims, list(range(len(dims)))).reshape(bins.numel(), *shape)
+        return sum_by_bin(by_row, bins.flatten(), self._owners.count)[start:stop]
 
     def products(self, direction: Tensor) -> Products:
         yield self._use.tag, self._grad.shape, self._grad * direction.to(self._grad)
@@ -59,17 +59,17 @@ class Replays:
     @functools.cached_property
     def stacks(self) -> list[Tensor]:
         owners, saved, reader = self._owners, self.saved, self.reader
-        of_outputs = [owners.numbers(tag, grad.shape, reader) for _, tag, grad in self.outputs]
-        of_inputs = [owners.numbers(tag, saved[at].shape, reader) for at, tag in self.use.inputs]
+        of_outputs = [owners.bins(tag, grad.shape, reader) for _, tag, grad in self.outputs]
+        of_inputs = [owners.bins(tag, saved[at].shape, reader) for at, tag in self.use.inputs]
         stacks = [wide(total).new_empty(owners.count, *total.shape) for total in self.totals]
         for owner in range(owners.count):
             inputs = list(saved)
-            for (at, _), numbers in zip(self.use.inputs, of_inputs, strict=True):
-                is_own = sent_to(numbers, saved[at].device) == owner + 1
+            for (at, _), bins in zip(self.use.inputs, of_inputs, strict=True):
+                is_own = sent_to(bins, saved[at].device) == owner + 1
                 inputs[at] = with_stand_ins(saved[at].detach().to_dense(), is_own)
             grads = {
-                n: grad.where(sent_to(numbers, grad.device) == owner + 1, 0)
-                for (n, _, grad), numbers in zip(self.outputs, of_outputs, strict=True)
+                n: grad.where(sent_to(bins, grad.device) == owner + 1, 0)
+                for (n, _, grad), bins in zip(self.outputs, of_outputs, strict=True)
             }
             # If it has no row here, nothing has stood in for the other owners' NaN.
             has_rows = functools.reduce(torch.logical_or, [g.ne(0).any() for g in grads.values()])

@@ -15,20 +15,20 @@ from gradwire.tracking.tags import ExampleTag
 
 
 class RowsByOwner:
-    """The rows of a layer, sorted by owner. `numbers` has 1 plus each row's, or 0 for padding.
+    """The rows of a layer, sorted by owner. `bins` has each row's; see `Owners.bins`.
 
     Attributes:
         lengths: How many rows each owner has.
         longest: The most that any has.
     """
 
-    def __init__(self, numbers: Tensor, count: int) -> None:
-        self._numbers = keep_copies(numbers.to("cpu", copy=True))
-        self._padding, *self.lengths = self._numbers.bincount(minlength=count + 1).tolist()
+    def __init__(self, bins: Tensor, count: int) -> None:
+        self._bins = keep_copies(bins.to("cpu", copy=True))
+        self._padding, *self.lengths = self._bins.bincount(minlength=count + 1).tolist()
         self.longest = max(self.lengths, default=0)
         self.has_padding, self.is_even = bool(self._padding), len(set(self.lengths)) <= 1
-        self._order = keep_copies(self._numbers.argsort(stable=True))
-        self._is_sorted = bool((self._numbers.diff() >= 0).all())
+        self._order = keep_copies(self._bins.argsort(stable=True))
+        self._is_sorted = bool((self._bins.diff() >= 0).all())
         self._starts = [self._padding]
         for length in self.lengths:
             self._starts.append(self._starts[-1] + length)
@@ -58,7 +58,7 @@ class RowsByOwner:
     def spread(self, weights: Tensor) -> Tensor:
         """Return each row's weight, from each owner's. Padding has none."""
         every = torch.cat([weights.new_zeros(1), weights])
-        return every[sent_to(self._numbers, weights.device)]
+        return every[sent_to(self._bins, weights.device)]
 
 
 class Owners:
@@ -69,7 +69,7 @@ class Owners:
         if groups is None:
             groups = torch.arange(batch.sizes.examples() or 0, device="cpu")
         self.count = int(groups.max()) + 1 if len(groups) else 0
-        self._numbers = ExampleValues(keep_copies(groups + 1), 0, "This batch")
+        self._bins = ExampleValues(keep_copies(groups + 1), 0, "This batch")
         lengths = [t for _, s, t in batch.sizes.inputs if s == 0 and t != NO_TOKENS]
         self.length = max(lengths, default=length or 0)
         """The number of the first input's tokens, or 0 if they are not followed."""
@@ -80,40 +80,40 @@ class Owners:
                 "probe.batch(...) for each, or say whose each row is with gw.mark_examples."
             )
 
-    def numbers(self, tag: ExampleTag, shape: Shape, reader: str) -> Tensor:
-        """Return 1 plus each entry's owner, or 0 for padding. It broadcasts to `shape`."""
-        return self._look_up(self._numbers, tag, shape, reader)
+    def bins(self, tag: ExampleTag, shape: Shape, reader: str) -> Tensor:
+        """Return each entry's *bin*, 1 plus its owner or 0 for padding, broadcastable to `shape`."""
+        return self._look_up(self._bins, tag, shape, reader)
 
-    def token_numbers(self, tag: ExampleTag, shape: Shape, reader: str) -> Tensor:
-        """Do `numbers` for the entries of a flattened `(count, length)` table."""
+    def token_bins(self, tag: ExampleTag, shape: Shape, reader: str) -> Tensor:
+        """Do `bins` for the entries of a flattened `(count, length)` table."""
         if not self.length:
             raise RoutingError(f"{reader} reads no tokens: the first input has no axis for them.")
-        return self._look_up(self._token_numbers, tag, shape, reader)
+        return self._look_up(self._token_bins, tag, shape, reader)
 
     @functools.cached_property
-    def _token_numbers(self) -> ExampleValues:
-        starts = (self._numbers.values[:, None] - 1) * self.length
+    def _token_bins(self) -> ExampleValues:
+        starts = (self._bins.values[:, None] - 1) * self.length
         cells = starts + torch.arange(1, self.length + 1, device="cpu")
         return ExampleValues(keep_copies(cells), 0, "token_dots")
 
     def _look_up(self, given: ExampleValues, tag: ExampleTag, shape: Shape, reader: str) -> Tensor:
-        numbers = broadcast_values(given, tag, shape, reader, self.batch.checks)
+        bins = broadcast_values(given, tag, shape, reader, self.batch.checks)
         self.batch.checks.check_assumptions(in_backward=True)  # the look-up may have made one
-        return numbers if numbers.ndim else numbers.view([1] * len(shape))
+        return bins if bins.ndim else bins.view([1] * len(shape))
 
     def rows(self, tag: ExampleTag, shape: Shape, row_dims: int, reader: str) -> RowsByOwner:
         """Sort the rows that the first `row_dims` axes of a tensor list, once for all layers."""
         key = (tag.examples, *shape[:row_dims]) if tag.is_regular() else None
         if key is None or (found := self._rows.get(key)) is None:
-            numbers = self.numbers(tag, shape, reader)
-            by_row = numbers.reshape(numbers.shape[:row_dims]).expand(shape[:row_dims])
+            bins = self.bins(tag, shape, reader)
+            by_row = bins.reshape(bins.shape[:row_dims]).expand(shape[:row_dims])
             found = RowsByOwner(by_row.reshape(math.prod(shape[:row_dims])), self.count)
             if key is not None:
                 self._rows[key] = found
         return found
 
 
-def sum_by_number(values: Tensor, numbers: Tensor, count: int) -> Tensor:
-    """Add up the items along the first axis by their numbers, leaving out those numbered 0."""
+def sum_by_bin(values: Tensor, bins: Tensor, count: int) -> Tensor:
+    """Add up the items along the first axis by their bins, leaving out bin 0."""
     totals = values.new_zeros(count + 1, *values.shape[1:])
-    return totals.index_add_(0, sent_to(numbers, values.device), values)[1:]
+    return totals.index_add_(0, sent_to(bins, values.device), values)[1:]

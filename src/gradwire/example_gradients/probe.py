@@ -34,7 +34,7 @@ class Probe(Handle):
         super().__init__()
         check_instance(model, nn.Module, "gw.per_example's model")
         batch_dim = check_int(batch_dim, "batch_dim")
-        self._scaler = scaler if scaler is None else check_instance(scaler, GradScaler, "scaler")
+        self._scaler = scaler if scaler is None else check_instance(scaler, GradScaler, "scaler=")
         if isinstance(model, nn.DataParallel):
             raise RoutingError(
                 "nn.DataParallel splits a batch across threads that a probe cannot follow. "
@@ -45,9 +45,7 @@ class Probe(Handle):
         self._entries: dict[Slot, EntryMask] = {}
         self._layouts: dict[object, int] = {}
         self._passes = OpenPasses()
-        self._attachment = ModelAttachment(
-            model, self._partition, batch_dim, {}, self._passes.at_gate
-        )
+        self._attachment = ModelAttachment(model, self._partition, batch_dim, {}, self._passes)
         self._undo.callback(self._attachment.remove)
 
     def _partition(self) -> dict[Slot, Partition]:

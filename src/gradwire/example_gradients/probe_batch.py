@@ -28,13 +28,13 @@ from gradwire.tracking.mode import TrackingMode, mode_of
 from gradwire.tracking.state import BatchState
 
 _ASKED_BY = {
-    "norms": "norms=True",
-    "parameter_norms": "norms=True",
-    "dots": "dot=",
-    "token_dots": "dot= and token_dots=True",
-    "gram": "gram=True",
-    "parameter_grams": "gram=True",
-    "gradients": "keep=True",
+    "norms": "norms",
+    "parameter_norms": "norms",
+    "dots": "dot",
+    "token_dots": "token_dots",
+    "gram": "gram",
+    "parameter_grams": "gram",
+    "gradients": "keep",
 }
 
 
@@ -62,7 +62,9 @@ class _Results:
         state = BackwardPass(
             self._request,
             owners,
-            BatchFigures(parameters, owners.count, scale_of(self._scaler)),
+            BatchFigures(
+                parameters, owners.count, scale_of(self._scaler), next(iter(self._region)).get()
+            ),
             {slot.name: mask for slot, mask in self._region.items()},
             {name: mask for name, mask in free.items() if mask is not None},
             {
@@ -145,9 +147,9 @@ class ProbeBatch:
 
     def _figure(self, name: str) -> Any:
         request, figures = self._request, self._results.figures
-        asked = {"dots": request.dot is not None, "gradients": request.keep}
-        if not asked.get(name, True) or (figures is not None and name not in figures):
-            raise GradwireError(f"{name} was not asked for. Pass {_ASKED_BY[name]} to probe.batch.")
+        argument = _ASKED_BY[name]
+        if getattr(request, argument) in (None, False):
+            raise GradwireError(f"{name} was not asked for. Pass {argument}= to probe.batch(...).")
         if figures is None:
             raise GradwireError(
                 f"{name} can be read only after a backward from this batch's forward has reached "

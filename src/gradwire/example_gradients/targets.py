@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
+from torch.utils.checkpoint import CheckpointFunction
 
 from gradwire.core.errors import RoutingError
 from gradwire.example_gradients.terms import StackTerm, UseTerm, transposed, wide
 from gradwire.parameter_uses.gates import is_gate
-from gradwire.torch_compat.autograd import will_run
+from gradwire.torch_compat.autograd import is_node_of, will_run
 
 
 class Target:
@@ -64,7 +65,7 @@ def _gates_behind(root: Any, reader: str) -> list[Any]:
         if is_gate(node):
             gates.append(node)
             continue
-        if not node.next_functions or node.name() == "CheckpointFunctionBackward":
+        if not node.next_functions or is_node_of(node, CheckpointFunction):
             raise RoutingError(
                 f"{reader} is used through a tensor that is computed from it on the other side of "
                 "a reentrant checkpoint. For gw.per_example, pass use_reentrant=False."

@@ -4,11 +4,11 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradwire.core.calls import Depth, Proceed, intercept
 from gradwire.core.checkpointing import around_reentrant_checkpoints, on_checkpoint
@@ -18,7 +18,7 @@ from gradwire.core.slots import Slot, slots
 from gradwire.parameter_uses.batch_mode import run_reentrant_checkpoint
 from gradwire.parameter_uses.custom_ops.registry import see_custom_functions
 from gradwire.parameter_uses.derived.requests import allow_derived_inputs
-from gradwire.parameter_uses.gates import AtGate, GradientGuard, SlotGates
+from gradwire.parameter_uses.gates import GradientGuard, SlotGates
 from gradwire.parameter_uses.model_changes import ModelStructure, changed_model, check_regions_kept
 from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.silence import Pattern
@@ -37,7 +37,7 @@ _attached: WeakSet["ModelAttachment"] = WeakSet()
 
 def routed_parameters(model: nn.Module) -> set[str]:
     """Return the names of the model's parameters that take gradients only from batches."""
-    return _tracked_by([each for each in _attached if each.at_gate is None], model)
+    return _tracked_by([each for each in _attached if each.plain is None], model)
 
 
 def _tracked_by(others: list["ModelAttachment"], model: nn.Module) -> set[str]:
@@ -45,12 +45,22 @@ def _tracked_by(others: list["ModelAttachment"], model: nn.Module) -> set[str]:
     return {name for slot in slots(model) if taken.intersection(slot.places) for name in slot.names}
 
 
+class PlainForwards(Protocol):
+    """What a handle that allows forwards outside its batches must look after."""
+
+    def check_call(self, model: TrackedModel, label: str, args: Args, kwargs: Kwargs) -> None:
+        """Called before such a call of a module that has trainable, tracked parameters."""
+
+    def at_gate(self, gate: Any, grad: Tensor | None) -> Tensor | None:
+        """See `gates.AtGate`."""
+
+
 class ModelAttachment:
     """Tracks some parameters of a model, until `remove`. The model keeps it alive.
 
     `partition()` says which, for the model as it is at the time of the call. Ops may mix
-    examples inside the `mixing_modules`. With `at_gate`, which each gate then calls in the
-    backward, a forward outside a batch is a plain one. Without, it is refused.
+    examples inside the `mixing_modules`. A forward outside a batch is refused, unless `plain` is
+    given.
 
     Attributes:
         gates: One for each tracked parameter. The list is edited when the model changes.
@@ -66,9 +76,9 @@ class ModelAttachment:
         partition: Callable[[], dict[Slot, Partition]],
         batch_dim: int,
         mixing_modules: Mapping[str, nn.Module],
-        at_gate: AtGate | None = None,
+        plain: PlainForwards | None = None,
     ) -> None:
-        self.at_gate = at_gate
+        self.plain = plain
         self._partition, self._structure = partition, ModelStructure(model)
         self.model = TrackedModel(model, batch_dim, allow_mixing="" in mixing_modules)
         self.mixing_modules = {m for name, m in mixing_modules.items() if name}
@@ -97,13 +107,14 @@ class ModelAttachment:
                 f"Parameter {min(clash)!r} belongs to another router or probe. Call remove() on "
                 "that one first, or give one router all the regions."
             )
+        at_gate = None if self.plain is None else self.plain.at_gate
         old, every = {gates.slot: gates for gates in self.gates}, []
         with ExitStack() as on_error:
             for slot, partition in partitions.items():
                 if slot in old and old[slot].partition.equals(partition):
                     every.append(old.pop(slot))  # a pending backward may need this very gate
                     continue
-                guard = GradientGuard(partition, self.excused, self.at_gate)
+                guard = GradientGuard(partition, self.excused, at_gate)
                 every.append(SlotGates(slot, guard, self._forget_outcomes))
                 on_error.callback(every[-1].remove)
                 every[-1].current()
@@ -130,13 +141,16 @@ class ModelAttachment:
         with patch_lock():
             before, after = self._divided, ModelStructure(self.model.module)
             added: list[Slot] = []
-            if not before.has_places_of(after):
+            # A router's regions stay with their modules. A probe's figures go by present names.
+            is_renamed = self.plain is not None and before.slots != after.slots
+            if is_renamed or not before.has_places_of(after):
                 try:
                     partitions = self._partition()
                 except GradwireError as error:
                     raise changed_model(f"its regions no longer fit: {error}") from error
                 old = {gates.slot: gates.partition for gates in self.gates}
-                check_regions_kept(before, old, after, partitions)
+                if self.plain is None:
+                    check_regions_kept(before, old, after, partitions)
                 self._track(partitions, after)
                 added = [s for s in partitions if before.slot_at.keys().isdisjoint(s.places)]
             if after.modules != self._structure.modules:
@@ -217,9 +231,10 @@ class _CallInterceptor:
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
         if (mode := mode_of(self._attachment)) is not None:
             return mode.call_module(self._module, proceed, args, kwargs)
-        if self._attachment.at_gate is not None:
-            return proceed(args, kwargs)
-        if torch.is_grad_enabled() and any(g.slot.get().requires_grad for g in self._gates):
+        teaches = torch.is_grad_enabled() and any(g.slot.get().requires_grad for g in self._gates)
+        if teaches and (plain := self._attachment.plain) is not None:
+            plain.check_call(self._attachment.model, self._label, args, kwargs)
+        elif teaches:
             raise RoutingError(
                 f"A forward of {self._label} would record gradients outside a batch, so nothing "
                 "says which examples teach its routed parameters. Run it inside "

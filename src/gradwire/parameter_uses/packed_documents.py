@@ -19,6 +19,7 @@ def warn_if_documents_attend(position_ids: object, output: Any) -> None:
     """
     if not isinstance(position_ids, Tensor) or getattr(output, "past_key_values", None) is None:
         return
+    # Left padding has the position 1, so a 0 after a 1 may be no boundary.
     if ((position_ids[..., 1:] == 0) & (position_ids[..., :-1] > 1)).any():
         warnings.warn(
             "These position_ids pack several documents into a row, but a model that keeps a cache "

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradwire.core.errors import GradwireError
+from gradwire.parameter_uses.gates import is_gate
 from gradwire.torch_compat.autograd import is_node_of
 from gradwire.torch_compat.ddp import ddp_of_node, reduces_from_inside_backward
 
@@ -48,6 +49,11 @@ class LossGraph:
             raise GradwireError(
                 "gw.backward cannot reach the parameters inside a reentrant checkpoint. "
                 "Use use_reentrant=False."
+            )
+        if is_gate(node) and node.at_gate is not None:  # type: ignore[attr-defined]
+            raise GradwireError(
+                "gw.backward cannot run through a probe's batch. Run that forward outside "
+                "probe.batch(...)."
             )
         if (wrapper := ddp_of_node(node)) is not None:
             self.wrappers.add(wrapper)

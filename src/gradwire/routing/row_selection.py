@@ -1,7 +1,7 @@
 """Select and scale the rows that teach a region.
 
-An excluded row is left out or replaced by zeros. It is never multiplied by zero, which would let
-its NaN through.
+An excluded row is left out or replaced by zeros. Multiplying it by zero would let its NaN
+through, so a shortcut that does so must check that its result is finite.
 """
 
 import functools

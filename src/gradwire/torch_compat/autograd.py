@@ -14,7 +14,7 @@ from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
-from gradwire.torch_compat.facts import mentions, require_fact
+from gradwire.torch_compat.facts import names_in, require_fact
 from gradwire.torch_compat.patching import Undo, wrap
 
 _C: Any = torch._C
@@ -147,7 +147,7 @@ def around_engine_calls(around: Callable[[EngineCall], Any]) -> Undo:
 
     require_fact(
         hasattr(torch.autograd, "_engine_run_backward")
-        and "_engine_run_backward" in mentions(inspect.unwrap(torch.autograd.grad).__code__),
+        and "_engine_run_backward" in names_in(inspect.unwrap(torch.autograd.grad).__code__),
         "torch.autograd.grad calls _engine_run_backward",
     )
     return wrap(torch.autograd, "_engine_run_backward", run)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from gradwire.torch_compat.facts import mentions, require_fact
+from gradwire.torch_compat.facts import names_in, require_fact
 from gradwire.torch_compat.patching import Patch, Undo, replace, wrap
 
 Args = tuple[Any, ...]
@@ -59,7 +59,7 @@ def _check_patch_is_reached() -> None:
         name
         for function in functions
         if isinstance(function, FunctionType) and function.__globals__ is vars(checkpoint)
-        for name in mentions(function.__code__)
+        for name in names_in(function.__code__)
         if isinstance(name, str)
     }
     needed = {"_checkpoint_hook", "recompute_fn", "CheckpointFunction", "run_function"}

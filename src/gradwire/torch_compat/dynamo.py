@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from gradwire.torch_compat.facts import mentions, require_fact
+from gradwire.torch_compat.facts import names_in, require_fact
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -94,7 +94,7 @@ def in_compiled_graph(boundary: CodeType) -> bool:
 def _check_graph_call() -> None:
     methods = vars(torch._dynamo.output_graph.OutputGraph).values()
     codes = [inspect.unwrap(m).__code__ for m in methods if isinstance(m, FunctionType)]
-    found = any(_GRAPH_CALL in mentions(code) for code in codes)
+    found = any(_GRAPH_CALL in names_in(code) for code in codes)
     require_fact(found, "it can tell when a compiled graph is running")
 
 

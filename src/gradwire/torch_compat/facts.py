@@ -13,16 +13,16 @@ from gradwire.core.errors import GradwireError
 
 
 def require_fact(holds: bool, fact: str) -> None:
-    """Raise unless a fact holds. `fact` completes the sentence "gradwire relies on it that"."""
+    """Raise unless a fact holds. `fact` completes the sentence "gradwire assumes that"."""
     if not holds:
         raise GradwireError(
-            f"gradwire relies on it that {fact}, and in torch {torch.__version__} that is not so. "
+            f"gradwire assumes that {fact}, which is not true of torch {torch.__version__}. "
             "Upgrade gradwire, or install a torch that it was tested with (2.9.1 to 2.14)."
         )
 
 
-def mentions(code: CodeType) -> Iterator[object]:
+def names_in(code: CodeType) -> Iterator[object]:
     """Yield the names and constants in some code, and in the functions that it defines."""
     yield from code.co_names
     for constant in code.co_consts:
-        yield from mentions(constant) if isinstance(constant, CodeType) else (constant,)
+        yield from names_in(constant) if isinstance(constant, CodeType) else (constant,)

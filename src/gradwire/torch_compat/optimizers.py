@@ -13,7 +13,7 @@ from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 
 from gradwire.torch_compat.dynamo import uncompiled
-from gradwire.torch_compat.facts import mentions, require_fact
+from gradwire.torch_compat.facts import names_in, require_fact
 from gradwire.torch_compat.patching import Patch, Undo, replace
 
 _STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__
@@ -54,7 +54,7 @@ def before_post_hooks(callback: Callable[[Optimizer], None]) -> Undo:
     """Call `callback(optimizer)` when any step's update is done, ahead of every post hook."""
     code = Optimizer.profile_hook_step(lambda: None).__code__
     require_fact(
-        code is _STEP_CODE and {"_optimizer_step_code", "record_function"} <= {*mentions(code)},
+        code is _STEP_CODE and {"_optimizer_step_code", "record_function"} <= {*names_in(code)},
         "one wrapper runs the hooks around each Optimizer.step",
     )
 

@@ -50,8 +50,8 @@ class PropagationContext(Protocol):
     def check_owners(self, owner_map: OwnerMap, op: str) -> None:
         """Check later that no entry has several owners, if the ids cannot be read now."""
 
-    def checks_owners(self) -> bool:
-        """Whether `check_owners` would refuse mixing at the running op."""
+    def refuses_mixing(self) -> bool:
+        """Whether the two checks here would refuse mixing at the running op."""
 
     def check_apart(self, condition: Tensor, op: str) -> None:
         """Refuse the batch later unless a condition, which cannot be read now, holds."""
@@ -115,7 +115,7 @@ def propagate(
             if is_new and (reaches or any(context.has_other_tag(t) for t, _ in links)):
                 context.check_owners(merged, op)
             # A device cannot say that its ids are regular again, but that check implies it.
-            is_checked = reaches and is_on_device(merged) and context.checks_owners()
+            is_checked = reaches and is_on_device(merged) and context.refuses_mixing()
             regular = [m for m in (examples, moved) if is_checked and m and m.ids is None]
             examples = regular[0] if regular else merged
         guessed, known = (moved, known) if tag.guesses else (guessed, moved)

@@ -103,14 +103,13 @@ class ExampleTracker(ABC):
     def check_owners(self, owner_map: OwnerMap, op: str) -> None:
         """Have the batch refuse an op that gave an entry several owners on a device."""
         ids = owner_map.ids
-        if (
-            ids is None or is_readable(ids) or is_complete(owner_map)
-        ):  # `from_grid` checks the host's
+        # `from_grid` has already checked ids that can be read.
+        if ids is None or is_readable(ids) or is_complete(owner_map):
             return
         if not ids.is_cpu or self.batch.sizes.has_owners:
             self.check_apart((ids != SEVERAL).all(), op)
 
-    def checks_owners(self) -> bool:
+    def refuses_mixing(self) -> bool:
         """Whether `check_apart` would refuse mixing at the running op."""
         return self.forward.in_model and not self.allows_mixing() and self.batch.needs_owners
 
@@ -320,7 +319,7 @@ class EagerTracker(ExampleTracker):
                 self.tags.set(written, CONSTANT)
 
     def after_constant_op(self, op: OpSpec, call: Call, out: Any) -> None:
-        if op.kind is Kind.RANGE and not out.is_cpu:
+        if call.name == "arange" and not out.is_cpu:
             self.has_side_effects = True
             note_range(out, call.func, call.args, call.kwargs)
         if self.forward.in_model:

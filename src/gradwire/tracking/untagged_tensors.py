@@ -6,9 +6,10 @@ from enum import IntEnum, auto
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradwire.torch_compat.autograd import backward_id, node_number
+from gradwire.torch_compat.autograd import backward_id, is_node_of, node_number
 from gradwire.tracking.owner_map import EXAMPLES, along
 from gradwire.tracking.state import BatchState, TrackedModel
 from gradwire.tracking.tag_store import TagStore
@@ -92,7 +93,7 @@ class UntrackedGraph:
             reaches = isinstance(tag, ExampleTag) and tag.reaches_parameter
             return NodeRole.PARAMETER_USE if reaches else NodeRole.OTHER
         compiled = name == "CompiledFunctionBackward" and self._batch.has_compiled_uses
-        hides_uses = compiled or name == "CheckpointFunctionBackward"
+        hides_uses = compiled or is_node_of(node, CheckpointFunction)
         # Each thread numbers its own nodes, and a recomputation may not be on the batch's thread.
         is_new = hides_uses and (backward_id() != -1 or node_number(node) >= self._batch.first_node)
         return NodeRole.PARAMETER_USE if is_new else None

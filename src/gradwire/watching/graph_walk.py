@@ -14,7 +14,7 @@ from gradwire.watching.observations import LayerSide
 
 
 @dataclass(frozen=True, eq=False)
-class ProbeHook:
+class EdgeHook:
     """The gradient hook on a watched layer's input or output. It marks that place in the graph."""
 
     member: WatchedModule
@@ -45,7 +45,7 @@ class GraphWalk:
                 continue
             self._visited.add(state)
             hook = hook_of(node)
-            if isinstance(hook, ProbeHook):
+            if isinstance(hook, EdgeHook):
                 index = hook.member.layer.index
                 if after_rule:
                     history.expected.rewritten.add(index)

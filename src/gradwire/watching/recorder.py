@@ -1,4 +1,4 @@
-"""Group what the probes and the parameter hooks see into steps: one for each backward."""
+"""Group what the layer observers and the parameter hooks see into steps: one for each backward."""
 
 import itertools
 import threading

@@ -15,8 +15,8 @@ from gradwire.selection import Where
 from gradwire.watching.alerts import Alerts, OnFinding
 from gradwire.watching.backward_calls import see_backward_calls
 from gradwire.watching.history import History
+from gradwire.watching.layer_observer import LayerObserver
 from gradwire.watching.layers import WatchedModel, watched_modules
-from gradwire.watching.probe import LayerProbe
 from gradwire.watching.recorder import StepRecorder
 from gradwire.watching.report import Report
 from gradwire.watching.summary import summarize
@@ -48,9 +48,9 @@ class Watcher(Handle):
             self._undo.callback(setattr, recorder, "active", False)
             for member in watched:
                 if member.has_forward:
-                    probe = LayerProbe(member, recorder)
-                    probe.attach()
-                    self._undo.callback(probe.detach)
+                    observer = LayerObserver(member, recorder)
+                    observer.attach()
+                    self._undo.callback(observer.detach)
             self._undo.callback(recorder.listeners.remove)
             recorder.listeners.refresh()
             self._undo.callback(recorder.optimizers.release)

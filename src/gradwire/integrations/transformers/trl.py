@@ -18,7 +18,7 @@ from gradwire.torch_compat.hf_trainer import attention_implementation
 
 _PAIRED = {"DPOTrainer", "RewardTrainer"}
 """Their batches hold each row's chosen answer, and then each row's rejected one."""
-_GENERATING = {"GRPOTrainer", "AsyncGRPOTrainer", "RLOOTrainer", "DistillationTrainer"}
+_SUPPORTED = {"_BaseTrainer", "BaseTrainer", "SFTTrainer", *_PAIRED}
 
 
 def _trl_classes(trainer: Any) -> set[str]:
@@ -29,11 +29,11 @@ def prepare_trl(trainer: Any, columns: dict[str, Source], undo: ExitStack) -> No
     """Register TRL's loss, and put `columns` through packing. Their sources may be replaced."""
     if not (classes := _trl_classes(trainer)):
         return
-    if unsupported := classes & _GENERATING:
+    if unsupported := classes - _SUPPORTED:
         raise RoutingError(
-            f"route_trainer does not support TRL's {min(unsupported)}, which trains on text that "
-            "it generates and not on the dataset's rows. Subclass it, and call router.batch(...) "
-            "around its compute_loss."
+            f"route_trainer does not know how TRL's {min(unsupported)} makes batches from rows. "
+            "Use SFTTrainer, DPOTrainer or RewardTrainer; or subclass it, and call "
+            "router.batch(...) around its compute_loss."
         )
     if function := getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None):
         undo.callback(register_op(function, like=chunked_log_probs).remove)

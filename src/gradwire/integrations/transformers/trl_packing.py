@@ -6,6 +6,7 @@ each `SFTTrainer` remember the dataset that it packed, and `route_trainer` packs
 
 import copy
 import inspect
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -67,11 +68,14 @@ def pack_with_columns(trainer: Any, columns: Mapping[str, Source]) -> Any:
     args, unpacked = given["args"], copy.copy(given["args"])
     unpacked.max_length, unpacked.shuffle_dataset = None, False
     rows = getattr(trainer, PREPARE_DATASET)(**given | {"args": unpacked, "packing": False})
-    rows = rows.map(_for_each_token, fn_kwargs={"columns": dict(columns)})
+    is_stream = not hasattr(rows, "__len__")
+    # `datasets` would find last run's values in its cache, if a function has changed only inside.
+    uncached = {} if is_stream else {"new_fingerprint": uuid.uuid4().hex}
+    rows = rows.map(_for_each_token, fn_kwargs={"columns": dict(columns)}, **uncached)
     # These steps are the trainer's own, so that the rows come out as they did.
     rows = rows.select_columns(["input_ids", "labels", *columns])
     rows = rows.shuffle(seed=args.seed) if args.shuffle_dataset else rows
-    options = {"num_proc": args.dataset_num_proc} if hasattr(rows, "__len__") else {}
+    options = {} if is_stream else {"num_proc": args.dataset_num_proc}
     rows = require("trl", "trl").pack_dataset(rows, args.max_length, args.packing_strategy, options)
     return rows.shuffle(seed=args.seed) if args.shuffle_dataset else rows
 

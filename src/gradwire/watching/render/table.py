@@ -13,7 +13,6 @@ from gradwire.watching.figures import (
 )
 
 BRIEF = ("layer", "type", "grad out", "grad in", "grad param", "zeros", "update")
-SIDES = ("output gradient", "input gradient", "parameter gradient")
 STATS = ("norm", "RMS", "max", "zeros", "non-finite")
 
 

@@ -2,7 +2,7 @@
 
 Eager code gets a gradient hook on each input and output. A compiled graph cannot call Python, so
 its backward calls a custom operator instead. The operator's result is used as the gradient of the
-probe's `key` tensor, so that no compiler can drop the call as unused.
+observer's `key` tensor, so that no compiler can drop the call as unused.
 """
 
 import functools
@@ -23,7 +23,7 @@ from gradwire.module_io.execution import EAGER, TRACED
 from gradwire.module_io.identity_nodes import with_grad_hook
 from gradwire.module_io.interceptor import ModuleInterceptor
 from gradwire.torch_compat.autograd import in_func_transform
-from gradwire.watching.graph_walk import ProbeHook
+from gradwire.watching.graph_walk import EdgeHook
 from gradwire.watching.layers import WatchedModule
 from gradwire.watching.observations import LayerSide
 from gradwire.watching.recorder import StepRecorder
@@ -32,13 +32,13 @@ _EDGES = (LayerSide.GRAD_OUTPUT, LayerSide.GRAD_INPUT)
 _GRAD_OUTPUT, _GRAD_INPUT = map(int, _EDGES)  # an operator's arguments must be plain ints
 
 
-class LayerProbe(ModuleInterceptor[bool]):
+class LayerObserver(ModuleInterceptor[bool]):
     """Watches one module. It runs outside the module's rules, as a capture does."""
 
     def __init__(self, member: WatchedModule, recorder: StepRecorder) -> None:
         super().__init__(member.layer.name, member.module, Depth.CAPTURE)
         self.member, self.recorder = member, recorder
-        self.hooks = {side: ProbeHook(member, side, recorder.on_gradient) for side in _EDGES}
+        self.hooks = {side: EdgeHook(member, side, recorder.on_gradient) for side in _EDGES}
         _define_operator()
         # A graph input rather than a constant, so that equal blocks can share one compilation.
         self.key = graph_objects.number_tensor(graph_objects.register(self), requires_grad=True)
@@ -57,21 +57,21 @@ class LayerProbe(ModuleInterceptor[bool]):
             self.recorder.history.called.add(self.member.layer.index)
             return proceed(args, kwargs)
         self.recorder.on_call(self.member, phase is CheckpointPhase.REENTRANT_RECOMPUTE)
-        return EAGER.call(_EagerProbeCall(self, phase), proceed, args, kwargs)
+        return EAGER.call(_EagerObservedCall(self, phase), proceed, args, kwargs)
 
     def run_traced(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
         # `every` is ignored here, since a checkpoint's recomputation must run the same graph.
         if not torch.is_grad_enabled():
             return proceed(args, kwargs)
-        return TRACED.call(_TracedProbeCall(self.key), proceed, args, kwargs)
+        return TRACED.call(_TracedObservedCall(self.key), proceed, args, kwargs)
 
 
-class _EagerProbeCall(CallHandler):
+class _EagerObservedCall(CallHandler):
     strict = False
 
-    def __init__(self, probe: LayerProbe, phase: CheckpointPhase) -> None:
-        self.label, self.member, self.recorder = probe.label, probe.member, probe.recorder
-        self.hooks, self.phase = probe.hooks, phase
+    def __init__(self, observer: LayerObserver, phase: CheckpointPhase) -> None:
+        self.label, self.member, self.recorder = observer.label, observer.member, observer.recorder
+        self.hooks, self.phase = observer.hooks, phase
 
     def on_inputs(
         self, args: Args, kwargs: Kwargs, keys: list[KeyPath], tensors: list[Tensor]
@@ -103,7 +103,7 @@ class _EagerProbeCall(CallHandler):
         return map_distinct(keys, tensors, hooked)
 
 
-class _TracedProbeCall(CallHandler):
+class _TracedObservedCall(CallHandler):
     strict = False
 
     def __init__(self, key: Tensor) -> None:
@@ -161,7 +161,9 @@ def _define_operator() -> torch.library.Library:
 
 
 def _report(grad: Tensor, total: Tensor, key: Tensor, side: int, position: int) -> Tensor:
-    probe: LayerProbe | None = graph_objects.lookup(key)
-    if probe is not None:
-        probe.recorder.on_compiled_gradient(probe.member, LayerSide(side), grad, total, position)
+    observer: LayerObserver | None = graph_objects.lookup(key)
+    if observer is not None:
+        observer.recorder.on_compiled_gradient(
+            observer.member, LayerSide(side), grad, total, position
+        )
     return torch.zeros_like(key)
