@@ -111,6 +111,9 @@ class Steps:
         return {
             "gw.per_example, norms and dots": self.probed("dots", dot=self.dot),
             "gw.per_example, token_dots too": self.probed("dots", dot=self.dot, token_dots=True),
+            "gw.per_example, token_dots alone": self.probed(
+                "dots", norms=False, dot=self.dot, token_dots=True
+            ),
             "  dots by a loop over the examples": self.loop(dots=True),
         }
 

@@ -81,7 +81,7 @@ class Owners:
             )
 
     def bins(self, tag: ExampleTag, shape: Shape, reader: str) -> Tensor:
-        """Return each entry's *bin*, 1 plus its owner or 0 for padding, broadcastable to `shape`."""
+        """Return each entry's *bin*, broadcastable to `shape`: 1 plus its owner; 0 if padding."""
         return self._look_up(self._bins, tag, shape, reader)
 
     def token_bins(self, tag: ExampleTag, shape: Shape, reader: str) -> Tensor:
