@@ -24,7 +24,7 @@ import gradwire as gw
 from gradwire.integrations.transformers import route_trainer
 
 MODEL = "distilbert/distilgpt2"
-BLOCKS, UNITS, FACTOR = "**.mlp", 32, 40
+BLOCKS, UNITS, FACTOR = "**.mlp", 256, 40
 LENGTH, BATCH, LEARNING_RATE = 12, 16, 1e-4
 SYLLABLES = ("bal", "dor", "fen", "gar", "kel", "lum", "mor", "nak", "pol", "rin", "tav", "zel")
 COUNTRIES = ("Chile", "Egypt", "India", "Italy", "Japan", "Kenya", "Norway", "Peru")
