@@ -5,7 +5,8 @@ on a thread of its own, an op refuses tensors of two devices, and autocast follo
 has no sparse tensors, no FFT, no forward-mode derivatives, no streams and no asynchrony.
 `traffic` counts what a GPU would be asked for.
 
-Call `register()` before the process runs any backward. It needs `c++`, and cannot be undone.
+Call `register()` before the process runs any backward. It needs `c++` and a recent torch,
+and cannot be undone.
 """
 
 import collections
@@ -21,7 +22,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 NAME = "simulated"
 
@@ -212,7 +213,7 @@ def lacks(error):
 @functools.cache
 def register():
     """Give PyTorch the device."""
-    _setup_privateuseone_for_python_backend(NAME, _device_module())
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _device_module())
     _load_guard()
     # The device has no allocator, which copying or loading a storage would ask for.
     torch.UntypedStorage.clone = _clone_storage
