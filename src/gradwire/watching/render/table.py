@@ -13,6 +13,7 @@ from gradwire.watching.figures import (
 )
 
 BRIEF = ("layer", "type", "grad out", "grad in", "grad param", "zeros", "update")
+SIDES = ("output gradient", "input gradient", "parameter gradient")  # for the HTML template
 STATS = ("norm", "RMS", "max", "zeros", "non-finite")
 
 
