@@ -1,5 +1,6 @@
 """A hold in a trainer's checkpoints: weights only, sharded, damaged, or on a full disk."""
 
+import os
 import resource
 import signal
 
@@ -76,6 +77,7 @@ def test_resuming_under_model_parallel_strategy(kind, tmp_path):
         return gw.route(task.net, {"last": "2", "rest": gw.REST}, hold_idle=True)
 
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    environment = dict(os.environ)
     try:
         states = []
         for resume in (None, tmp_path / "epoch=1.ckpt"):
@@ -88,6 +90,9 @@ def test_resuming_under_model_parallel_strategy(kind, tmp_path):
             states.append([gathered(p) for p in task.parameters()])
     finally:
         distributed.destroy_process_group()
+        # Lightning has set a rank there, and a later `Trainer` would start a process group.
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
