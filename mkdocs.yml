@@ -7,6 +7,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 
+extra_css: [css/tables.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn

@@ -15,6 +15,7 @@ def main() -> None:
         command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
         os.execve(sys.executable, command, {**os.environ, **ALLOCATOR})
 
+    os.environ["HF_HUB_OFFLINE"] = "1"  # some of transformers' models would look for kernels there
     import torch
 
     from benchmarks.harness import DEVICE
