@@ -107,8 +107,7 @@ class BackwardPass:
         if name not in self._measured or not terms or not self.owners.count:
             return None
         dot = None if request.token_dots else self.direction(gate)
-        with torch.autocast(gate.device.type, enabled=False):
-            found = measure(terms, self._measured[name], dot, self.owners.count, request)
+        found = measure(terms, self._measured[name], dot, self.owners.count, request)
         is_dense = not any(term.is_sparse for term in terms)
         if found.stack is not None and is_dense:  # it is smaller than the terms, and quicker
             is_whole = self._region[name].whole
@@ -123,6 +122,8 @@ class BackwardPass:
         weighted = _sum(term.weighted(weights) for term in terms)
         if region.whole or weighted is None or (plain := _sum(t.total() for t in terms)) is None:
             return weighted
+        if not (weighted.is_sparse or plain.is_sparse):
+            return weighted.where(region.on(weighted.device), plain)
         return _sum([entries.zeroed(weighted, ~region), entries.zeroed(plain, region)])
 
     def finish(self) -> None:
@@ -134,10 +135,10 @@ class BackwardPass:
 class OpenPasses:
     """The backwards that are running through a probe's batches, and its `PlainForwards`."""
 
+    check_call = staticmethod(check_plain_call)
+
     def __init__(self) -> None:
         self.passes: WeakSet[BackwardPass] = WeakSet()
-
-    check_call = staticmethod(check_plain_call)
 
     def at_gate(self, gate: Any, grad: Tensor | None) -> Tensor | None:
         """Return the whole gradient that passes a gate, given the part that autograd brought."""
@@ -148,7 +149,8 @@ class OpenPasses:
                 "one, in which gw.per_example cannot tell the examples apart. Leave that parameter "
                 "out of the probe's region."
             )
-        total = _sum([grad, *(each.settle(gate) for each in expecting)])
+        with torch.autocast(gate.device.type, enabled=False):
+            total = _sum([grad, *(each.settle(gate) for each in expecting)])
         return None if total is None else total.to(gate.dtype)
 
 
