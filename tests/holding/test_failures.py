@@ -1,6 +1,9 @@
 """Nothing is lost when an op fails, or Ctrl-C comes, at any point of a call."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +20,16 @@ OTHER = {"0.weight": torch.arange(20).view(5, 4) % 2 == 0, "0.bias": torch.arang
 FAILURES = pytest.mark.parametrize(
     ("inject", "every"), [(FailingOp, 1), (interrupting, 7)], ids=["op", "interrupt"]
 )
+
+
+@pytest.fixture(autouse=True)
+def another_hold():
+    """Keep the global hooks in place: Ctrl-C while they come or go can leave some to later tests.
+
+    `test_interrupts_of_the_only_hold_do_not_harm_later_ones` does that in a process of its own.
+    """
+    with gw.freeze(s.mlp(), s.region()):
+        yield
 
 
 def gradients(model):
@@ -168,6 +181,18 @@ def test_a_parameter_that_could_not_be_replaced_stays_held():
         s.assert_trains_held(model, s.zeros(model))
         handle.remove()
         s.assert_held(model, s.values(s.mlp()))
+
+
+def test_interrupts_of_the_only_hold_do_not_harm_later_ones():
+    script = """
+from tests.holding.test_failures import *
+
+for hold in (gw.freeze, gw.ablate):
+    test_an_interrupt_while_attaching_loses_nothing(hold)
+    test_a_second_call_finishes("remove", interrupting, 7, hold)
+test_a_parameter_that_could_not_be_replaced_stays_held()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
 
 
 @FAILURES

@@ -35,13 +35,14 @@ _by_tensor_id: WeakValueDictionary[int, HeldParameter] = WeakValueDictionary()
 
 
 def _install_global_hooks() -> Undo:
-    hooks = ExitStack()
-    hooks.callback(register_module_parameter_registration_hook(_on_registration).remove)
-    hooks.callback(register_module_module_registration_hook(model_changes.on_registration).remove)
-    for container in (nn.Sequential, nn.ModuleList):
-        hooks.callback(wrap(container, "insert", model_changes.on_insert))
-    hooks.callback(guard_steps(_before_step))
-    return hooks.close
+    with ExitStack() as hooks:
+        hooks.callback(register_module_parameter_registration_hook(_on_registration).remove)
+        on_module = model_changes.on_registration
+        hooks.callback(register_module_module_registration_hook(on_module).remove)
+        for container in (nn.Sequential, nn.ModuleList):
+            hooks.callback(wrap(container, "insert", model_changes.on_insert))
+        hooks.callback(guard_steps(_before_step))
+        return hooks.pop_all().close
 
 
 _global_hook_users: Registry[str] = Registry(_install_global_hooks)
@@ -223,6 +224,8 @@ def _on_registration(module: nn.Module, attribute: str, tensor: Tensor) -> None:
     if (
         owner
         and attribute in owner.parameters
+        # Ctrl-C can leave a second copy of this hook, which must not fail after the first has run.
+        and tensor is not owner.parameters[attribute].tensor
         and not (owner.is_loading or is_fsdp_managed(module))
     ):
         with _lock:
