@@ -193,7 +193,9 @@ class ExampleTracker(ABC):
         if tag is None:
             return None
         is_differentiable = result.is_floating_point() or result.is_complex()
-        if not is_differentiable and (tag.fault is not None or tag.examples is None):
+        # Models count with `histc` in floats on a CPU and in integers on a GPU: treat both alike.
+        keeps_tag = is_differentiable or op.name == "histc"
+        if not keeps_tag and (tag.fault is not None or tag.examples is None):
             return None  # indices and masks from several examples count as constants
         # With gradients off, this may be a step of a custom Function, which has a gradient anyway.
         cuts = torch.is_grad_enabled() and (op.kind is Kind.DETACH or not is_differentiable)
