@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -28,6 +29,12 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device") != "cpu":
         items[:] = [item for item in items if not item.get_closest_marker("cpu")]
+
+
+def pytest_collection_finish():
+    # Each garbage collection would otherwise walk all that the libraries have made at import.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_ignore_collect(collection_path, config):

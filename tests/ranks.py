@@ -8,6 +8,7 @@ These tests may be parametrized with anything that pickles. Of the fixtures, onl
 """
 
 import functools
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -21,9 +22,12 @@ import pytest
 import torch
 from filelock import FileLock
 from torch import distributed as dist
-from torch.multiprocessing.spawn import ProcessException
+from torch.multiprocessing.spawn import ProcessException, start_processes
 
 MARKS = {"two_ranks": 2, "four_ranks": 4}
+# Imports are most of a rank's time, so the ranks are forked from a server that has done only those.
+PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils", __name__]
+multiprocessing.set_forkserver_preload(PRELOADED)
 
 
 class Case(NamedTuple):
@@ -64,7 +68,8 @@ def _spawn(cases, count):
     """Run `cases` up to the first that fails. Those after it are left without an outcome."""
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.spawn(_run_on_rank, (cases, Path(folder, "store"), count), count)
+            arguments = cases, Path(folder, "store"), count
+            start_processes(_run_on_rank, arguments, count, start_method="forkserver")
         except ProcessException as error:
             if not any(text for case in cases for text in case.outcomes().values()):
                 # A rank died without a traceback. Blame the case that it was in.

@@ -144,6 +144,16 @@ def test_the_older_fsdp_refuses_rules_for_parameters(side, use_orig_params):
         older(model, use_orig_params)(torch.randn(2, 4))
 
 
+def test_the_older_fsdp_takes_rules_and_captures_of_activations():
+    model, x = two_layers(), torch.randn(2, 4)
+    arriving = model[2].weight.detach().sum(0).expand(2, 4)
+    expected = (3 * arriving * (1 - model[:2](x).detach() ** 2)) @ model[0].weight.detach()
+    with gw.rewrite(model, "1", outputs=gw.rules.scale(3)), gw.capture(model, "2") as seen:
+        older(model)(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad, expected)
+    torch.testing.assert_close(seen["2"].grad_input, arriving)
+
+
 @pytest.mark.parametrize("use", [gw.freeze, gw.prune, gw.isolate, gw.per_example])
 def test_the_older_fsdp_refuses_regions(use):
     with pytest.raises(gw.GradwireError, match="FullyShardedDataParallel"):

@@ -166,6 +166,24 @@ def test_routing_adds_no_collective_and_norms_add_one(style):
     assert len(clipped) == len(routed) + 1, (clipped, routed)
 
 
+def test_ranks_with_different_labels_are_refused_and_usual_batches_send_nothing():
+    case, sent = build("tensor"), []
+    split, same = gw.isolate(case.model, case.masks), torch.arange(EXAMPLES) == 0
+
+    def forward(forget):
+        with one.Collectives() as seen, split.batch(forget=forget):
+            case.losses(case.model, case.draw())
+        sent.append(len(seen.names))
+
+    for _ in range(7):
+        forward(same)
+    with one.Collectives() as plain, torch.no_grad():
+        case.losses(case.model, case.draw())
+    assert [n for n, count in enumerate(sent, 1) if count > len(plain.names)] == [1, 2, 4]
+    with pytest.raises(gw.RoutingError, match="gave region 'general' different weights"):
+        forward(same.roll(dist.get_rank()))
+
+
 def sequence_parallel():
     plain = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8))
     plan = {

@@ -80,6 +80,22 @@ def test_a_rule_on_the_parameters():
         check(model, torch.compile(model, backend="aot_eager"), lambda: torch.randn(4, 4))
 
 
+@torch.library.custom_op("tests::jitter", mutates_args=())
+def jitter(weight: torch.Tensor) -> torch.Tensor:
+    return weight + torch.randn_like(weight)
+
+
+jitter.register_fake(torch.empty_like)
+jitter.register_autograd(lambda ctx, grad: grad)
+
+
+def test_an_unknown_random_op_on_a_parameter_is_refused():
+    model = Custom(lambda m, x: x @ jitter(m.w))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with pytest.raises(gw.RoutingError, match="draws random numbers"):
+        r.run(gw.per_example(model), lambda m: score(m(torch.randn(3, 4))), compiled)
+
+
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):

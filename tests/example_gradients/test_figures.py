@@ -48,6 +48,18 @@ def test_a_projection_does_not_depend_on_the_batch(float64, method):
         r.close(each.projections, r.projections(stacks, 12, seed)[rows])
 
 
+@pytest.mark.parametrize("width", [3, 200], ids=["small", "large"])
+def test_a_complex_entry_is_projected_as_two_real_ones(width, method):
+    model = nn.Linear(width, width, dtype=torch.complex128)
+    x = torch.randn(3, 2, width, dtype=torch.complex128)
+
+    def losses(m):
+        return m(x).abs().sum((1, 2))
+
+    found = r.run(gw.per_example(model), losses, project=6).projections
+    r.close(found, r.projections(r.by_example(model, losses), 6))
+
+
 def test_documents_of_very_different_lengths(float64, method):
     model, x = mlp(), torch.randn(1, 40, 4)
     owners = torch.arange(40).clamp(max=9)[None]

@@ -6,11 +6,14 @@ import tempfile
 import pytest
 import torch
 from torch import distributed as dist
+from torch import nn
 
 import gradwire as gw
+from tests.example_gradients.reference import by_example, flat
 from tests.integrations import reference as r
 from tests.integrations import support as s
 from tests.integrations.reference import LABELS
+from tests.routing.reference import score
 
 pytestmark = pytest.mark.two_ranks
 
@@ -151,6 +154,29 @@ def probed_by_the_trainer(folder, variant):
     pandas.testing.assert_frame_equal(pandas.read_parquet(path), first, rtol=1e-4)
 
 
+def probed_with_a_weight_that_equals_the_ranks(folder, variant):
+    """The usual `compute_loss` multiplies by 2 as well, but that is no part of a row's loss."""
+    from transformers import Trainer
+
+    from gradwire.integrations.transformers import probe_trainer
+    from tests.integrations import scores
+
+    class TwoTerms(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            logits = model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+            first, second = (r.summed_loss(logits, inputs["labels"]) for _ in range(2))
+            return 2 * first + second
+
+    data, path = r.rows(4), f"{folder}/scores"
+    arguments = s.arguments(folder, ddp_backend="gloo", per_device_train_batch_size=2)
+    trainer = TwoTerms(r.gpt2(), arguments, r.collator(), data)
+    weights = scores.Weights(trainer.model, lambda m, row: 3 * scores.summed_loss(m, row))
+    weights.follow(trainer)
+    with probe_trainer(trainer, gw.per_example(trainer.model), path):
+        trainer.train()
+    assert set(weights.check(path, data).id) == {0, 1, 2, 3}
+
+
 def probed_by_lightning(folder, variant):
     from lightning.pytorch.strategies import ModelParallelStrategy
     from torch.distributed.fsdp import fully_shard
@@ -177,9 +203,49 @@ def probed_by_lightning(folder, variant):
     assert sorted(task.weights.check(path, rows, dot).id) == sorted(rows)
 
 
+def probed_under_tensor_parallelism(folder, variant):
+    """Both ranks have every row, and the table must list it once."""
+    import lightning
+    import pandas
+    from lightning.pytorch.strategies import ModelParallelStrategy
+    from torch.distributed.tensor import parallel
+
+    from gradwire.integrations.lightning import ProbeCallback
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4))
+
+        def configure_model(self):
+            plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+            parallel.parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+        def training_step(self, batch):
+            return score(self.net(batch[0])).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0, foreach=False)
+
+    task, x, path = Task(), torch.randn(6, 4), f"{folder}/scores"
+    norms = flat(by_example(task.net, lambda m: score(m(x)))).norm(dim=1)
+    s.lightning_trainer(
+        folder,
+        strategy=ModelParallelStrategy(1, 2),
+        devices=2,
+        callbacks=[ProbeCallback(gw.per_example, path, ids=lambda batch: batch[1])],
+        max_epochs=1,
+    ).fit(task, torch.utils.data.DataLoader(list(zip(x, range(6), strict=True)), 2))
+    table = pandas.read_parquet(path).sort_values("id")
+    assert list(table.id) == list(range(6))
+    assert list(table.norm) == pytest.approx(norms.tolist(), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("case", "variant"),
     [
+        (probed_under_tensor_parallelism, None),
+        (probed_with_a_weight_that_equals_the_ranks, None),
         *[(probed_by_the_trainer, variant) for variant in ("padded", "stream", "packed")],
         *[(probed_by_lightning, variant) for variant in ("DDP", "FSDP2")],
     ],

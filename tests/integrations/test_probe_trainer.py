@@ -16,6 +16,7 @@ from tests.integrations import reference as r
 from tests.integrations import scores as s
 from tests.integrations.support import first_gradients
 from tests.integrations.trainer_setup import Stream, trainer_for
+from tests.routing.reference import compiled_routing
 
 pytestmark = pytest.mark.slow
 
@@ -298,6 +299,13 @@ def test_sft_with_lora_in_its_default_precision(more, tmp_path):
     lora = LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=True, task_type="CAUSAL_LM")
     trainer = sft(r.gpt2(), data, tmp_path, lora, bf16=True, **more)
     assert len(train_and_check(trainer, data, tmp_path, rtol=0.1)) == 12
+
+
+@compiled_routing
+def test_sft_with_a_compiled_model(tmp_path):
+    data, more = r.rows(4), {"torch_compile_backend": "aot_eager", "pad_to_multiple_of": 16}
+    trainer = sft(r.gpt2(), data, tmp_path, max_steps=2, **more)
+    assert len(train_and_check(trainer, data, tmp_path)) == 4
 
 
 def test_a_packed_stream_keeps_large_ids(tmp_path):

@@ -103,6 +103,29 @@ def test_packing_a_stream_of_text_with_a_function_for_a_weight(tmp_path):
     r.assert_close(first_gradients(trainer), expected)
 
 
+def test_a_packed_document_without_labels_teaches_through_a_loss_of_the_users(tmp_path):
+    class EveryToken(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, **_):
+            hidden = model.transformer(
+                **{key: inputs[key] for key in ("input_ids", "position_ids")}
+            )
+            return hidden.last_hidden_state.sin().sum()
+
+    model, data = r.gpt2(), r.rows(4)
+    for n, row in enumerate(data):
+        row |= {"labels": [-100] * len(row["input_ids"]) if n else row["input_ids"]}
+        row |= {"weight": [1.0, 1.0, 0.0, 3.0][n]}
+        hidden = model.transformer(torch.tensor([row["input_ids"]])).last_hidden_state
+        (row["weight"] * hidden.sin().sum()).backward()
+    expected, model.config.use_cache = gradients(model), False
+    model.zero_grad()
+    config = trl.SFTConfig(**options(tmp_path, packing=True, max_length=64))
+    source = {"train_dataset": Dataset.from_list(data), "processing_class": tokenizer()}
+    trainer = EveryToken(model, config, **source)
+    route_trainer(trainer, gw.route(model, {"all": gw.REST}), {"all": "weight"})
+    r.assert_close(first_gradients(trainer), expected)
+
+
 @pytest.mark.parametrize("layout", ["padded", "packed", "padding free"])
 @pytest.mark.parametrize("layer", ["model.layers.0.mlp.up_proj", "lm_head"])
 def test_weights_for_each_token(layout, layer, tmp_path):

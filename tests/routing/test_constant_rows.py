@@ -72,6 +72,20 @@ def test_constants_beside_one_example_need_a_mark(join):
     check_all(marked, lambda m: score(m(x)), 4)
 
 
+def test_constants_beside_gathered_rows_that_are_all_one_examples_need_a_mark():
+    def body(first, x):
+        rows = first(x[torch.tensor([0, 0])])[:, None]  # on a device, the index cannot be read
+        return torch.cat([rows, torch.zeros(2, 1, 3)], 1)[0]
+
+    x, model = torch.randn(2, 3), Net(body)
+    with gw.route(model, {"all": gw.REST}) as router, pytest.raises(gw.RoutingError):
+        with router.batch({"all": [1, 0]}):
+            loss = score(model(x)).sum()
+        loss.backward()
+    marked = Net(lambda first, x: gw.mark_examples(body(first, x), 0))
+    check_all(marked, lambda m: score(m(x)), 2)
+
+
 def test_one_examples_own_padding_needs_no_mark_once_it_is_stacked_or_pooled():
     def stacked(first, x):
         return torch.stack(

@@ -39,6 +39,22 @@ def swapped_in_place(z):
     return y * z
 
 
+def pooled(z, how, groups=(0, 1, 2, 3), dim=0):
+    """Add up each example's entries by an index, as the pooling of graphs does."""
+    rows, index = z.reshape(2 * N, 2), torch.tensor(groups).repeat_interleave(2)
+    start, wide = torch.zeros(N, 2), index[:, None].expand(-1, 2)
+    if dim:
+        return start.T.scatter_add(1, wide.T.contiguous(), rows.T).T
+    if how == "index_add":
+        return start.index_add(0, index, rows)
+    if how == "scatter_add":
+        return start.scatter_add(0, wide, rows)
+    return start.scatter_reduce(0, wide, rows, how, include_self=False)
+
+
+POOLING = ("index_add", "scatter_add", "mean", "amax")
+
+
 class Doubled(torch.autograd.Function):
     """Changes the batch axis, as a gather from all ranks does."""
 
@@ -74,6 +90,9 @@ TERMS = {  # one for each example
     "determinant": lambda z: torch.linalg.det(z.view(N, 2, 2)),
     "distances": lambda z: torch.cdist(z, constant(3, N)).min(1).values,
     "logits": lambda z: F.binary_cross_entropy_with_logits(z, z.sigmoid(), reduction="none").sum(1),
+    **{how: lambda z, how=how: pooled(z, how).exp().sum(1) for how in POOLING},
+    "pooled along columns": lambda z: pooled(z, "scatter_add", dim=1).exp().sum(1),
+    "pooled onto its own row": lambda z: z.index_add(0, labels(), z.sin()).exp().sum(1),
 }
 TOTALS = {  # functions of the examples' terms
     "root mean square": lambda t: t.square().mean().sqrt(),
@@ -117,6 +136,10 @@ COUPLED = {
     "mse between rows": lambda z: F.mse_loss(z, z.flip(0)),
     "in place": swapped_in_place,
     "determinant": lambda z: torch.linalg.det(z),
+    **{how: lambda z, how=how: pooled(z, how, (0, 0, 1, 2)).exp() for how in POOLING[:3]},
+    "pooled along columns": lambda z: pooled(z, "scatter_add", (0, 0, 1, 2), dim=1).exp(),
+    "pooled onto another row": lambda z: z.index_add(0, labels().roll(1), z.sin()).exp(),
+    "pooled, then compared": lambda z: pooled(z, "amax", (1, 0, 2, 3)) * z[:, :2],
 }
 
 

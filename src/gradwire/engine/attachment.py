@@ -1,29 +1,29 @@
 """What is put on a model while its parameters are tracked: gates, interceptors and hooks."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
-from typing import Any, Protocol
+from contextlib import ExitStack
+from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradwire.core.arguments import check_flag
 from gradwire.core.autograd.checkpointing import around_reentrant_checkpoints, on_checkpoint
 from gradwire.core.distributed.tensor_parallel import is_distributed
 from gradwire.core.errors import GradwireError, RoutingError, SelectionError
-from gradwire.core.modules.calls import Depth, Proceed, intercept
+from gradwire.core.modules.calls import Depth, intercept
 from gradwire.core.modules.instance_attributes import changes_training
-from gradwire.core.modules.names import describe, named_modules, unwrap
+from gradwire.core.modules.names import named_modules, unwrap
 from gradwire.core.modules.slots import Slot, slots
 from gradwire.core.modules.structure import ModelStructure
 from gradwire.engine.backward_calls import see_backward_calls
 from gradwire.engine.checkpoints import save_open_modes
 from gradwire.engine.custom_ops.registry import see_custom_functions
 from gradwire.engine.describe import PlanCache
-from gradwire.engine.mode import Args, CalledModule, HandlerFactory, Kwargs, TrackingMode, mode_of
+from gradwire.engine.interceptor import CallInterceptor, PlainForwards, tag_all
+from gradwire.engine.mode import HandlerFactory, TrackingMode
 from gradwire.engine.model_changes import changed_model, check_regions_kept
 from gradwire.engine.parallelism import Parallelism
 from gradwire.engine.reentrant_checkpoints import run_reentrant_checkpoint
@@ -31,7 +31,6 @@ from gradwire.parameter_uses.gates import GradientGuard, SlotGates
 from gradwire.parameter_uses.partition import Partition
 from gradwire.parameter_uses.silence import Pattern
 from gradwire.selection import select
-from gradwire.torch_compat.autograd import in_func_transform
 from gradwire.torch_compat.deepspeed import is_partitioned
 from gradwire.torch_compat.dynamo_modes import show_every_op
 from gradwire.torch_compat.fsdp import is_fsdp_unit
@@ -63,19 +62,6 @@ def mixing_modules(model: nn.Module, allow_mixing: Any) -> dict[str, nn.Module]:
         return select(model, allow_mixing)
     except SelectionError as error:
         raise RoutingError(f"allow_mixing takes True, False or modules. {error}") from error
-
-
-class PlainForwards(Protocol):
-    """What a handle must provide if it allows forwards outside its batches, as a probe does."""
-
-    def check_call(self, model: TrackedModel, label: str, args: Args, kwargs: Kwargs) -> None:
-        """Called before such a call of a module that has trainable, tracked parameters."""
-
-    def check_gradient(self, name: str) -> None:
-        """Called when a parameter gets a gradient that has not passed its gate."""
-
-    def at_gate(self, gate: Any, grad: Tensor | None) -> Tensor | None:
-        """See `gates.AtGate`."""
 
 
 class ModelAttachment:
@@ -143,10 +129,8 @@ class ModelAttachment:
                 all_gates.append(SlotGates(slot, guard, self._forget_plans))
                 on_error.callback(all_gates[-1].remove)
                 all_gates[-1].current()
-            on_modules, interceptors = (
-                on_error.enter_context(ExitStack()),
-                self._interceptors(all_gates),
-            )
+            on_modules = on_error.enter_context(ExitStack())
+            interceptors = self._interceptors(all_gates)
             for module, interceptor in interceptors.items():
                 on_modules.callback(intercept(module, interceptor.call, Depth.ROUTING))
             for gates in all_gates if self.plain is None else ():
@@ -156,11 +140,8 @@ class ModelAttachment:
         self._on_modules.close()
         for gates in old.values():
             gates.remove()
-        self.gates[:], self._on_modules, self._interceptors_by_module = (
-            all_gates,
-            on_modules,
-            interceptors,
-        )
+        self.gates[:] = all_gates
+        self._on_modules, self._interceptors_by_module = on_modules, interceptors
         self._when_partitioned = structure  # the model as it was when `partitions` were made
         self.model.slots = list(partitions)
         self.model.a_parameter = next((slot.name for slot in partitions), None)
@@ -196,7 +177,7 @@ class ModelAttachment:
             gates.remove()
         self._forget_plans()
 
-    def _interceptors(self, all_gates: list[SlotGates]) -> dict[nn.Module, "_CallInterceptor"]:
+    def _interceptors(self, all_gates: list[SlotGates]) -> dict[nn.Module, CallInterceptor]:
         """Make one for the model, each mixing module, and each that has tracked parameters."""
         modules = dict(named_modules(self.model.module))
         below: dict[nn.Module, tuple[str, dict[SlotGates, None]]] = {
@@ -207,7 +188,7 @@ class ModelAttachment:
                 while name:
                     name = name.rpartition(".")[0]
                     below.setdefault(modules[name], (name, {}))[1][gates] = None
-        return {m: _CallInterceptor(self, name, m, list(own)) for m, (name, own) in below.items()}
+        return {m: CallInterceptor(self, name, m, list(own)) for m, (name, own) in below.items()}
 
     def plans(self, silenced: Iterable[int]) -> PlanCache:
         """Return the cache for a batch that has silence flags for these regions."""
@@ -232,7 +213,7 @@ class ModelAttachment:
         mode = TrackingMode(self, handlers, TagStore(), ForwardState())
         mode.tags.open()
         try:
-            _tag_all(self.gates, mode.tags)
+            tag_all(self.gates, mode.tags)
         except BaseException:
             mode.tags.close()
             raise
@@ -259,61 +240,3 @@ class ModelAttachment:
 def _gathers_parameters(module: nn.Module) -> bool:
     own = own_parameters(module).values()
     return is_fsdp_unit(module) or any(p is not None and is_partitioned(p) for p in own)
-
-
-def _tag_all(all_gates: list[SlotGates], tags: TagStore) -> None:
-    for gates in all_gates:
-        gates.tag(tags)
-
-
-class _CallInterceptor:
-    """Shows one module's calls to the attachment's open mode."""
-
-    def __init__(
-        self, attachment: ModelAttachment, name: str, module: nn.Module, gates: list[SlotGates]
-    ) -> None:
-        self._attachment, self._label, self._gates = attachment, describe(name, module), gates
-        self.fsdp_units: set[nn.Module] = set()  # those that have `after_unshard` as a hook
-        first = ""
-        with suppress(TypeError, ValueError):  # a built-in `forward` has no signature
-            first = next(iter(inspect.signature(module.forward).parameters), "")
-        allows_mixing = module in attachment.mixing_modules
-        self._module = CalledModule(not name, first, self._before_outermost_call, allows_mixing)
-
-    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> Any:
-        if (mode := mode_of(self._attachment)) is not None:
-            return mode.call_module(self._module, proceed, args, kwargs)
-        teaches = torch.is_grad_enabled() and any(g.slot.get().requires_grad for g in self._gates)
-        if teaches and (plain := self._attachment.plain) is not None:
-            plain.check_call(self._attachment.model, self._label, args, kwargs)
-        elif teaches:
-            raise RoutingError(
-                f"A forward of {self._label} would record gradients outside a batch, so nothing "
-                "says which examples teach its routed parameters. Run it inside "
-                "router.batch(...), router.unrouted() or torch.no_grad()."
-            )
-        if self._attachment.silenced:
-            self._refuse_if_silenced()
-        return proceed(args, kwargs)
-
-    def _refuse_if_silenced(self) -> None:
-        silenced = {region for pattern in self._attachment.silenced for region in pattern}
-        if any(silenced.intersection(gates.partition.regions) for gates in self._gates):
-            raise RoutingError(
-                f"A forward of {self._label} runs in another thread than the batch that silences "
-                "it, and a batch reaches only its own. Open the batch in this thread; or, to run "
-                "without silence, open router.unrouted() here."
-            )
-
-    def _before_outermost_call(self, tags: TagStore) -> None:
-        if in_func_transform() and torch.is_grad_enabled():
-            raise RoutingError(
-                f"A batch cannot run {self._label} under a torch.func transform such as vmap or "
-                "grad. Use a plain backward, or remove the handle for this call."
-            )
-        _tag_all(self._gates, tags)
-
-    def after_unshard(self, module: nn.Module, args: Args) -> None:
-        """Tag the gathered parameters that FSDP or DeepSpeed has just put in place."""
-        if (mode := mode_of(self._attachment)) is not None:
-            mode.unseen(_tag_all, self._gates, mode.tags)

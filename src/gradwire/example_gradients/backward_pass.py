@@ -161,17 +161,18 @@ class BackwardPass:
         # A complex entry is projected as two real ones.
         shape = self._measured[name].shape
         shape = (*(shape or (1,)), 2) if gate.dtype.is_complex else shape
+        project = request.project
         return Wanted(
-            _own(self._measured, gate),
-            self.owners.count,
-            request.norms,
-            [self.direction(number, gate) for number in numbers],
-            request.gram,
-            request.keep,
-            request.squares,
-            request.project.map_for(name, shape, layout, gate.device) if request.project else None,
-            request.reweighs,
-            request.needs_total,
+            mask=_own(self._measured, gate),
+            owners=self.owners.count,
+            norms=request.norms,
+            directions=[self.direction(number, gate) for number in numbers],
+            gram=request.gram,
+            keep=request.keep,
+            squares=request.squares,
+            projection=project.map_for(name, shape, layout, gate.device) if project else None,
+            is_reweighed=request.reweighs,
+            total=request.needs_total,
         )
 
     def _measure(self, gate: Any, terms: list[Term]) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Routing, watching and saved holds under a trainer.
+"""Routing, probing, watching and saved holds under a trainer.
 
 Import `gradwire.integrations.transformers` or `gradwire.integrations.lightning`; each needs the
 extra of its name.

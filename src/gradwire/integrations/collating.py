@@ -15,7 +15,7 @@ from gradwire.core.arguments import brief, check_callable, check_name
 from gradwire.core.errors import RoutingError
 from gradwire.core.extras import require
 from gradwire.integrations.placement import Placement, locate, locate_collated, parts_of
-from gradwire.integrations.route_sources import Source, read
+from gradwire.integrations.route_sources import Source, label_of, read
 
 Collate = Callable[[list[Any]], Any]
 
@@ -53,7 +53,7 @@ class Collator:
             if isinstance(source, str) and source in batch and not _has(rows[0], source):
                 added[key] = batch[source]
             else:
-                label = source if isinstance(source, str) else key
+                label = label_of(key, source)
                 values[key] = label, [row_value(read(source, row), label) for row in rows]
         if values:
             placement, lengths = self._locate(rows, batch)

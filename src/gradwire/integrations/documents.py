@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -21,19 +20,26 @@ def _starts(positions: Any) -> Tensor:
 
 
 def by_document(batch: Mapping[str, Tensor], keys: list[str]) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return the document of each token, and the values under `keys` for each document."""
+    """Return the document of each token, and the values under `keys` for each document.
+
+    A line's padding is numbered like a document, but has no labels, and has the values of the
+    document before it. So it joins that one. It is not dropped, since a real document may look the
+    same, and a loss of the user's own needs no labels.
+    """
     starts = _starts(batch["position_ids"])
     document = starts.flatten().cumsum(0).view(starts.shape) - 1
     lines, first_tokens = starts.nonzero(as_tuple=True)
-    # The padding of a line is numbered like a document, but has no labels.
-    labels, has_loss = batch.get("labels"), starts.new_ones(len(lines))
-    if labels is not None and labels.shape == starts.shape:
-        has_loss[:] = False
-        has_loss[document[labels.cpu() != -100]] = True
-        has_loss[0] |= ~has_loss.any()  # a batch needs an example
+    labels, stands_alone = batch.get("labels"), starts.new_ones(len(lines))
+    if isinstance(labels, Tensor) and labels.shape == starts.shape:
+        stands_alone = first_tokens == 0
+        stands_alone[document[labels.cpu() != -100]] = True
     found = {}
     for key in keys:
         values = batch[key].cpu().view(len(starts), -1).expand(starts.shape)
         first = values[lines, first_tokens]
-        found[key] = (first if (first[document] == values).all() else values[lines])[has_loss]
-    return torch.where(has_loss, has_loss.cumsum(0) - 1, -1)[document], found
+        if (first[document] == values).all():
+            found[key], stands_alone = first, stands_alone | (first != first.roll(1))
+        else:  # each document gets its whole line's values, which are by token
+            found[key] = values[lines]
+    numbers = stands_alone.cumsum(0) - 1
+    return numbers[document], {key: values[stands_alone] for key, values in found.items()}

@@ -128,7 +128,7 @@ class ProbeCallback(pl.Callback):  # type: ignore[misc]
 
 
 def _loss_factor(trainer: Any) -> float:
-    """Return what Lightning multiplies a returned loss by, but for a loss scale."""
+    """Return what Lightning multiplies a returned loss by, without a loss scale."""
     is_automatic = trainer.lightning_module.automatic_optimization
     divisor: int = trainer.accumulate_grad_batches if is_automatic else 1
     if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):  # whose engine divides again

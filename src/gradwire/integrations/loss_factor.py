@@ -57,7 +57,10 @@ def _shape(edge: _Edge) -> tuple[int, ...]:
 
 
 def _factors(edge: _Edge, is_whole: bool, ranks: int) -> list[float]:
-    """Return the factor of each term behind an edge. `is_whole` says that no other was added."""
+    """Return the factor of each term behind an edge.
+
+    `is_whole` says that the edge is the whole loss, and not one of several terms that are added.
+    """
     node, is_total = edge[0], _shape(edge) == ()
     op = op_of(node.name())
     inputs = [behind for behind in node.next_functions if behind[0] is not None]

@@ -94,6 +94,7 @@ def _fits(part: Tensor, lines: Tensor, at_end: bool) -> Tensor:
 def _order(rows: Sequence[Parts], batch: Parts, name: str, at_end: bool) -> list[int] | None:
     """Return the row of each line, if every line has one."""
     lines, count = batch[name], len(rows)
+    # A shortcut: if each row fits its own line, and the lines' sums all differ, none has moved.
     sums = lines.reshape(count, -1).sum(1).tolist()
     is_unmoved = all(_fits(row[name], lines[n, None], at_end) for n, row in enumerate(rows))
     if is_unmoved and len(set(sums)) == count:

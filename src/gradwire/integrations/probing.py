@@ -52,23 +52,14 @@ def by_example(batch: Mapping[str, Any], numbers: Tensor) -> tuple[Tensor | None
     """
     owners, numbers = None, numbers.cpu()
     if numbers.ndim == 2 and is_packed(batch):
-        # Without the labels, since a document that has none may still have a loss.
-        given = {"position_ids": batch["position_ids"], "numbers": numbers}
-        owners, found = by_document(given, ["numbers"])
+        owners, found = by_document({**batch, "numbers": numbers}, ["numbers"])
         numbers = found["numbers"]
     if numbers.ndim == 2 and (numbers != numbers[:, :1]).any():
         raise GradwireError(
             "Tokens of several rows can attend to each other, so no row has a gradient of its own. "
             "Pack with position_ids that start again at each row, and no attention_mask."
         )
-    numbers = numbers[:, 0] if numbers.ndim == 2 else numbers
-    labels = batch.get("labels")
-    if owners is None or not isinstance(labels, Tensor) or labels.shape != owners.shape:
-        return owners, numbers
-    # A line's padding looks like a document of its last row's, without labels. It joins that row.
-    is_own = numbers.diff(prepend=numbers[:1] - 1) != 0
-    is_own[owners[labels.cpu() != -100]] = True
-    return (is_own.cumsum(0) - 1)[owners], numbers[is_own]
+    return owners, numbers[:, 0] if numbers.ndim == 2 else numbers
 
 
 class ProbeRun:
@@ -183,7 +174,7 @@ def _has_ranks() -> bool:
 
 
 def _on_first_rank(function: Callable[[Any], None], argument: Any) -> None:
-    """Call a function there, and raise its refusal on all ranks, so that none is left waiting."""
+    """Call a function on rank 0. Raise its refusal on all ranks, so that none is left waiting."""
     if not _has_ranks():
         return function(argument)
     refusal: list[GradwireError | None] = [None]
@@ -205,7 +196,7 @@ def _refuse_backward(parameter: Tensor) -> None:
 
 
 def _call_apart(function: Callable[[], Any], model: nn.Module) -> Any:
-    """Call the user's `dot`, which may run a backward or call `eval()`, apart from the training."""
+    """Call the user's `dot`. If it runs a backward or calls `eval()`, training does not notice."""
     grads = [(parameter, parameter.grad) for parameter in model.parameters()]
     modes = [(module, module.training) for module in model.modules()]
     sharded = [p for p, _ in grads if p.requires_grad and has_masters(p)]

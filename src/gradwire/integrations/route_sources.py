@@ -20,6 +20,7 @@ Source: TypeAlias = str | float | Callable[[Any], Any]
 Sources: TypeAlias = Mapping[str, Source] | None
 
 _LABELS = ("forget", "retain")
+_OUR_KEYS = "gradwire "
 
 
 def read(source: Source, data: Any) -> Any:
@@ -96,6 +97,18 @@ class RouteSources:
             )
         return router
 
+    def move_to_columns(self) -> dict[str, Source]:
+        """Expect each value in the batch under a key of our own. Return the source of each key.
+
+        The caller reads those sources from the dataset's rows, and puts the values there.
+        """
+        columns: dict[str, Source] = {}
+        for (argument, name), source in self.sources.items():
+            if isinstance(source, str) or callable(source):
+                self.sources[argument, name] = key = _OUR_KEYS + _argument_name(argument, name)
+                columns[key] = source
+        return columns
+
     def routes(
         self, routing: Router | Split, data: Any, of: Tensor | None = None, copies: int = 1
     ) -> Routes:
@@ -131,14 +144,18 @@ def _arguments(values: Mapping[tuple[str, str | None], Any]) -> dict[str, Any]:
     return found
 
 
-def argument_name(argument: str, region: str | None) -> str:
-    """Return what messages call a source."""
+def _argument_name(argument: str, region: str | None) -> str:
     return f"{argument}=" if region is None else f"{argument}[{region!r}]"
+
+
+def label_of(key: str, source: Source) -> str:
+    """Return what messages call a source that `move_to_columns` has put under `key`."""
+    return source if isinstance(source, str) else key.removeprefix(_OUR_KEYS)
 
 
 def _checked(source: Any, argument: str, name: str | None) -> Source:
     """Return a source, with one number for every example as a plain `float` or `bool`."""
-    what = argument_name(argument, name)
+    what = _argument_name(argument, name)
     if isinstance(source, str):
         return check_name(source, f"The column for {what}", RoutingError)
     if callable(source) and not isinstance(source, nn.Module | type):

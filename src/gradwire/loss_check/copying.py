@@ -65,6 +65,28 @@ def indexed(call: NodeCall) -> ExamplesRead:
     return with_grid([x], x.full(dims)[tuple(index)], call.shape)
 
 
+def scattered(call: NodeCall) -> ExamplesRead | None:
+    """Cover ops that add entries up by an index, as the pooling of graphs does."""
+    (dim,), (start, source) = call.dims(len(call.shape)), call.operands
+    if source is None or not source.shape:
+        return None
+    index, rank = call.saved("index"), len(call.shape)
+    if call.op == "index_add":
+        index = index.view([-1 if d == dim else 1 for d in range(rank)]).expand(source.shape)
+    others = [d for d in range(rank) if d != dim]
+    if index.shape != source.shape or any(source.shape[d] != call.shape[d] for d in others):
+        return None
+    for d in [d for d in others if index.stride(d) == 0]:  # an index that was expanded
+        index = index.narrow(d, 0, 1)
+    values, index = torch.broadcast_tensors(source.full([dim]), index.cpu().long()[..., None])
+    empty = nothing().repeat(*values.shape[:dim], call.shape[dim], *values.shape[dim + 1 : -1], 1)
+    result = with_grid([source], empty.scatter_reduce_(dim, index, values, "amax"), call.shape)
+    result = result if start is None else merged([result, start], call.shape)
+    mixes = bool(result.reads_several().any())
+    # A maximum reads only the entry that wins, which its Jacobian shows.
+    return None if mixes and call.op == "scatter_reduce" else result._replace(may_mix=mixes)
+
+
 def joined(call: NodeCall) -> ExamplesRead | None:
     """Cover `stack`, and `cat` where every length is known."""
     (dim,), operands = call.dims(len(call.shape)), call.operands

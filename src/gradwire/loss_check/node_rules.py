@@ -218,6 +218,7 @@ _RULES: dict[str, _NodeRule] = {
     **dict.fromkeys(_names("cdist euclidean_dist"), _distances),
     "dot": lambda call: _total(_pointwise(call._replace(op="mul", shape=call.present()[0].shape))),
     "index": copying.indexed,
+    **dict.fromkeys(_names("scatter_add index_add scatter_reduce"), copying.scattered),
     "cat": copying.cat,
     "stack": copying.joined,
     "constant_pad_nd": copying.padded,

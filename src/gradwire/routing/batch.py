@@ -14,6 +14,7 @@ from gradwire.engine.block import BatchBlock
 from gradwire.engine.eager import EagerEngine
 from gradwire.engine.inputs import input_tag, tag_collated
 from gradwire.engine.mode import TrackingMode, open_modes
+from gradwire.routing.across_ranks import check_same_weights
 from gradwire.routing.batch_weights import BatchWeights
 from gradwire.routing.user_weights import PerToken, to_host
 from gradwire.routing.weighted_sum import WeightedSum, revised_weights
@@ -40,7 +41,7 @@ class Batch:
         self._names = names
         self._state = BatchState(attachment.model)
         self._sequences: list[Tensor] = []  # the inputs named by `per_token(of=...)`
-        self._assigned_after: dict[str, int] = {}  # how many calls had come before
+        self._assigned_after: dict[str, int] = {}  # by region: the model's calls before `assign`
         given = self._read({} if weights is None else weights, {} if silence is None else silence)
         self._sum = WeightedSum(self._state, self._checked(*given), count)
         self._block = BatchBlock(attachment, self._sum, "router")
@@ -54,6 +55,7 @@ class Batch:
         if (mode := self._block.mode) is not None:
             mode.unseen(self._assign, weights)
             mode.unseen(self._tag_sequences, mode)
+            self._compare_ranks(mode)
         elif not self._block.was_entered:
             self._assign(weights)
         else:
@@ -119,7 +121,7 @@ class Batch:
         self._state.follows_tokens = by_token or not self._sum.weights.is_complete
 
     def _sequence(self, weights: Any) -> int:
-        """Return the number of the sequence whose tokens some weights count. See `OwnerMap`."""
+        """Return which input's tokens some weights are for: 0 is the first. See `OwnerMap`."""
         if not isinstance(weights, PerToken):
             return 0
         state = self._state
@@ -140,20 +142,23 @@ class Batch:
 
     def _tag_sequences(self, mode: TrackingMode) -> None:
         for number, tensor in enumerate(self._sequences, 1):
-            tag, old = (
-                input_tag(tensor, self._state.model.batch_dim, number)[0],
-                mode.tags.get(tensor),
-            )
+            tag = input_tag(tensor, self._state.model.batch_dim, number)[0]
+            old = mode.tags.get(tensor)
             self._state.sizes.add_tagged(tag)
             self._state.sizes.check()
             if not isinstance(old, ExampleTag) or old.tokens != tag.tokens:
                 mode.tags.set(tensor, tag)
+
+    def _compare_ranks(self, mode: TrackingMode) -> None:
+        if self._state.model.meshes and self._sum.weights.is_complete:
+            mode.unseen(check_same_weights, self._state.model, self._sum.weights)
 
     def __enter__(self) -> Self:
         mode = self._block.open(self._sum.weights.silence)
         try:
             if self._sequences:
                 mode.unseen(self._tag_sequences, mode)
+            self._compare_ranks(mode)
         except BaseException:
             self._close()
             raise

@@ -19,8 +19,9 @@ from gradwire.tracking.tags import ExampleTag
 class BatchWeights:
     """The weights and the silence flags of a batch, by region number. It is never changed.
 
-    `by_example` has the commonest weights as plain lists, which are quicker to read than tensors:
-    one for each example, in a region without silence.
+    Attributes:
+        by_example: The weights as lists, which are quicker to read than tensors. It has the regions
+            with one weight for each example and no silence, which is the commonest case.
     """
 
     def __init__(
@@ -41,13 +42,16 @@ class BatchWeights:
         self._cache: dict[tuple[Any, ...], Tensor] = {}
 
     def numbers(self) -> dict[int, float]:
-        """Return the weight of each region that treats all examples alike, if there is one."""
+        """Return the one weight of each region that treats all examples alike.
+
+        Unless the result is empty, it also has `NO_REGION`, with weight 1.
+        """
         found = {}
         for region, given in self.weights.items():
             silent = self.silence[region].values if region in self.silence else None
             if not (given.values.ndim or (silent is not None and silent.ndim)):
                 found[region] = 0.0 if silent else float(given.values)
-        return found and found | {NO_REGION: 1.0}
+        return found | {NO_REGION: 1.0} if found else {}
 
     def check_complete(self) -> None:
         """Refuse a batch that leaves a region without weights."""
@@ -85,7 +89,7 @@ class BatchWeights:
         return weights
 
     def check_padding(self, tag: ExampleTag, grad: Tensor) -> None:
-        """Refuse a gradient that padding has from an example, since padding has no weight."""
+        """Refuse a gradient that an example sends into padding, since padding has no weight."""
         if self._checks.padding_read_by and any(g.values.ndim for g in self.weights.values()):
             refuse_padding_gradient(tag, grad, self._checks)
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch import distributed as dist
 
 from gradwire.core.arguments import bad_argument, brief, check_instance, check_number
 from gradwire.core.distributed.pipelines import Model, stages_of
-from gradwire.core.distributed.tensor_parallel import is_distributed, parallel_meshes
+from gradwire.core.distributed.tensor_parallel import is_distributed
 from gradwire.core.errors import RoutingError, suggest
 from gradwire.core.handles import Handle
+from gradwire.routing.across_ranks import check_same_draws
 from gradwire.routing.batch import Batch
 from gradwire.routing.labels import GENERAL, Labels, Routes
 from gradwire.routing.router import route
@@ -64,28 +64,13 @@ class Split(Handle):
         if self._others in (0, 1):
             return dict.fromkeys(self.regions, torch.tensor(bool(self._others), device="cpu"))
         if not self._ranks_agree and is_distributed():
-            self._check_ranks_agree()
+            check_same_draws(self.router.model, self._stages, self._generator)
+            self._ranks_agree = True
         shape = () if examples is None else (examples // copies,)
         device = "cpu" if self._generator is None else self._generator.device
         numbers = torch.rand(len(self.regions), *shape, generator=self._generator, device=device)
         drawn = (numbers < self._others).cpu()
         return dict(zip(self.regions, drawn.tile(copies) if shape else drawn, strict=True))
-
-    def _check_ranks_agree(self) -> None:
-        """Raise unless the ranks that share an example have generators in one state."""
-        meshes, generator = parallel_meshes(self.router.model), self._generator
-        groups = [stage.group for stage in self._stages[:1]]
-        groups += [mesh.get_group(dim) for mesh in meshes for dim in range(mesh.ndim)]
-        own = None if generator is None else generator.get_state().tolist()
-        for group in groups:
-            states: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(states, own, group)
-            if own is None or any(state != own for state in states):
-                raise RoutingError(
-                    "In a pipeline or under tensor parallelism, the ranks that share an example "
-                    "must draw alike. Pass isolate_each a generator= with one seed on all."
-                )
-        self._ranks_agree = True
 
     def summary(self) -> Summary:
         """Return the router's summary, of each isolated region and of `"general"`."""

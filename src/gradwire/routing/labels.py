@@ -22,7 +22,7 @@ class Labels:
     """A batch's labels, checked and on the host. Each has the shape `()`, `(B,)` or `(B, T)`.
 
     Attributes:
-        examples: Their number, unless each label is one value for all.
+        examples: How many examples they are for, or `None` if each label is one value for all.
     """
 
     def __init__(self, forget: Mapping[str, Any], retain: Any, is_named: bool) -> None:
@@ -47,12 +47,13 @@ class Labels:
         """Apply the table of `isolate_each`.
 
         `drawn` says, for each region, which examples compute with it though they are labelled for
-        something else. A result has no more axes than the labels that it depends on, since one
-        number and one for each example are cheaper than tokens, and apply to more models.
+        something else. A result has a token axis only if a label that it depends on has one, since
+        weights for whole examples are cheaper, and apply to more models.
         """
         weights, silence = {}, {}
         retain = [] if self._retain is None else [self._retain]
         for name, is_drawn in drawn.items():
+            # `elsewhere` flags what is labelled for other regions only, and `off` what is silenced.
             elsewhere = [flag for other, flag in self._forget.items() if other != name]
             if elsewhere and name in self._forget:
                 elsewhere = [_all([_any(elsewhere), ~self._forget[name]])]

@@ -14,7 +14,7 @@ from gradwire.routing.row_weights import RowWeights
 
 _SMALL = 2**15  # entries, below which an op's launch costs more than its arithmetic
 _MOST_BLOCKS = 4  # with more regions of units, one weighted product beats one for each
-_WIDE = 64  # but not on the CPU, if they are slices of this many units on average
+_WIDE = 64  # units: on the CPU, slices that are this wide on average still get a product each
 
 
 class LayerGradients:
@@ -174,7 +174,7 @@ class LayerGradients:
     ) -> Gradients:
         """Weigh each unit of each row by its own region's weight, and then take one product."""
         on_output = not needs[0] or self._kernel.units(dim) == (True, -1)
-        weights = self._rows.by_unit(partition, self._use.op, keeps=is_small)
+        weights = self._rows.by_unit(partition, self._use.op, caches=is_small)
         side, other = (self._grad, self._x) if on_output else (self._x, self._grad)
         side = weights.apply(side)
         keep = weights.keep if needs[0] else None

@@ -50,7 +50,7 @@ def partition_parameters(
     model: nn.Module,
     regions: Mapping[str, Region],
     layouts: dict[object, int],
-    take_inventory: type[Inventory] = Inventory,
+    take_inventory: type[Inventory],
 ) -> dict[Slot, Partition]:
     """Return the partition of each parameter that a region touches. Regions count from 0.
 

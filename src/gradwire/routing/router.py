@@ -2,8 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -123,14 +123,7 @@ class Router(Handle):
 
         It is for penalties and plain steps, and may stand inside a batch.
         """
-        return unrouted(self._attachment) if len(self._attachments) == 1 else self._all_unrouted()
-
-    @contextmanager
-    def _all_unrouted(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for attachment in self._attachments:
-                stack.enter_context(unrouted(attachment))
-            yield
+        return unrouted(*self._attachments)
 
     def summary(self) -> Summary:
         """Return each region's parameters, entries, examples taught and present gradient norm."""

@@ -81,7 +81,7 @@ class RowSelection:
 
     def __init__(self, weights: list[float], stretch: int, device: torch.device) -> None:
         self._weights, self._stretch, self._device = weights, stretch, device
-        self._is_hard = set(weights) <= {0, 1}
+        self._is_binary = set(weights) <= {0, 1}
         self._groups: dict[bool, list[RowGroup]] = {}
         self._runs: list[slice] = []
         self._count = 0
@@ -92,7 +92,10 @@ class RowSelection:
             self._count += length
 
     def groups(self, in_one: bool) -> list[RowGroup]:
-        """Return the rows as a few runs, which need no copy; or `in_one` group, which may."""
+        """Return the rows as a few slices, which need no copy, or else as one group of indices.
+
+        With `in_one`, the result has one group at most.
+        """
         copies = len(self._runs) > (1 if in_one else _MOST_RUNS)
         if copies not in self._groups:
             if copies:
@@ -109,7 +112,7 @@ class RowSelection:
 
     def _group(self, rows: slice | Tensor | None) -> RowGroup:
         factor = None
-        if not self._is_hard:
+        if not self._is_binary:
             every = self._for_each_row(torch.float64)
             factor = _sent(RowGroup(rows, None).take(every), self._device)
         return RowGroup(_sent(rows, self._device) if isinstance(rows, Tensor) else rows, factor)
@@ -117,7 +120,7 @@ class RowSelection:
 
 @functools.cache
 def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Given a number, `where` would make this tensor in every call."""
+    """Return a zero for `where`, which would otherwise make one from a number in every call."""
     return torch.zeros((), dtype=dtype, device=device)
 
 

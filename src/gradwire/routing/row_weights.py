@@ -66,17 +66,18 @@ class RowWeights:
         table = torch.stack(torch.broadcast_tensors(*columns), -1)
         return table.view(*(table.shape[:-2] or [1] * len(self._rows)), len(columns))
 
-    def by_unit(self, partition: Partition, op: str, keeps: bool) -> EntryWeights:
+    def by_unit(self, partition: Partition, op: str, caches: bool) -> EntryWeights:
         """Return the weight of each unit in each row: that of the unit's region.
 
-        It broadcasts to an activation's shape. If it `keeps` the result, that has the full shape.
+        It broadcasts to an activation's shape. With `caches`, it is expanded to that shape, and
+        kept for other layers whose units are divided alike.
         """
-        if keeps and (found := self._by_unit.get(partition.layout)) is not None:
+        if caches and (found := self._by_unit.get(partition.layout)) is not None:
             return found
         table = self.table(partition, op)
         labels = partition.labels(table.device).flatten().int()
         keep, factor = found = EntryWeights.of(table.index_select(-1, labels), self._device)
-        if keeps:
+        if caches:
             keep = keep if keep is None else keep.expand(*self._rows, -1).contiguous()
             found = self._by_unit[partition.layout] = EntryWeights(keep, factor)
         return found

@@ -12,8 +12,14 @@ from gradwire.torch_compat.deepspeed import has_masters
 
 
 class RegionSummary(NamedTuple):
-    """One region: its parameters' names, its entries, the examples that have taught it in this
-    process, and the L2 norm of its entries' present gradient."""
+    """One region's figures.
+
+    Attributes:
+        parameters: The names of the parameters that it touches.
+        entries: How many entries it has.
+        examples: How many examples have taught it, in this process.
+        grad_norm: The L2 norm of its entries' present gradient.
+    """
 
     parameters: tuple[str, ...]
     entries: int

@@ -67,10 +67,11 @@ class _UnroutedFactory(NamedTuple):
 
 
 @contextmanager
-def unrouted(attachment: ModelAttachment) -> Iterator[None]:
+def unrouted(*attachments: ModelAttachment) -> Iterator[None]:
     """Open the block. A batch of the same router that is open around it is paused meanwhile."""
     with ExitStack() as stack:
-        if (outer := mode_of(attachment)) is not None:
-            stack.enter_context(outer.pause())
-        stack.callback(attachment.open_mode(_UnroutedFactory(attachment.excused)).close)
+        for attachment in attachments:
+            if (outer := mode_of(attachment)) is not None:
+                stack.enter_context(outer.pause())
+            stack.callback(attachment.open_mode(_UnroutedFactory(attachment.excused)).close)
         yield

@@ -13,6 +13,7 @@ from gradwire.engine.attachment import ModelAttachment
 from gradwire.parameter_uses.partition import NO_REGION
 from gradwire.parameter_uses.replay import OpEnvironment
 from gradwire.routing.batch import Batch, Weights
+from gradwire.routing.batch_weights import BatchWeights
 from gradwire.routing.unrouted import unrouted
 
 
@@ -70,6 +71,33 @@ def _eps_of_products(model: nn.Module, device: torch.device) -> float:
     return max({"tf32": 2**-10, "bf16": 2**-7}.get(kind.fp32_precision, 0.0) for kind in kinds)
 
 
+def _precision(model: nn.Module, grad: Tensor, losses: Tensor) -> float:
+    """Return the relative rounding error of the least precise step behind a gradient."""
+    if torch.is_autocast_enabled(grad.device.type) and grad.dtype != torch.float64:
+        return torch.finfo(torch.get_autocast_dtype(grad.device.type)).eps
+    eps = max(torch.finfo(t.dtype).eps for t in (grad, losses))
+    return max(eps, _eps_of_products(model, grad.device)) if grad.dtype == torch.float32 else eps
+
+
+def _one_backward_per_region(
+    model: nn.Module, attachment: ModelAttachment, fn: Callable[[], Tensor], given: BatchWeights
+) -> list[Tensor]:
+    """Return the gradient that plain autograd gives each routed parameter."""
+    every, expected = attachment.gates, list[Tensor]()
+    for region in sorted({r for gates in every for r in gates.partition.regions}):
+        with _without_lasting_effect(model):
+            with unrouted(attachment):
+                losses = fn()
+            factor = 1 if region == NO_REGION else given.weights[region].values.to(losses)
+            (losses * factor).sum().backward()
+            grads = _gradients(attachment)
+        expected = expected or [torch.zeros_like(grad) for grad in grads]
+        for n, (gates, grad) in enumerate(zip(every, grads, strict=True)):
+            if region in gates.partition.regions:
+                expected[n] = grad.where(gates.partition.mask(region, grad.device), expected[n])
+    return expected
+
+
 def verify(
     model: nn.Module,
     attachment: ModelAttachment,
@@ -93,27 +121,11 @@ def verify(
             losses = _losses(fn, batch)
         losses.sum().backward()
         routed = _gradients(attachment)
-    expected = [torch.zeros_like(grad) for grad in routed]
-    for region in sorted({r for gates in attachment.gates for r in gates.partition.regions}):
-        with _without_lasting_effect(model):
-            with unrouted(attachment):
-                losses = _losses(fn, batch)
-            factor = 1 if region == NO_REGION else given.weights[region].values.to(losses)
-            (losses * factor).sum().backward()
-            for n, (gates, grad) in enumerate(
-                zip(attachment.gates, _gradients(attachment), strict=True)
-            ):
-                if region in gates.partition.regions:
-                    expected[n] = grad.where(gates.partition.mask(region, grad.device), expected[n])
-
+    expected = _one_backward_per_region(model, attachment, lambda: _losses(fn, batch), given)
     sizes = [float(grad.abs().max()) if grad.numel() else 0.0 for grad in expected]
     wrong = []
     for gates, got, want, size in zip(attachment.gates, routed, expected, sizes, strict=True):
-        eps = max(torch.finfo(t.dtype).eps for t in (got, losses))
-        if got.dtype == torch.float32:
-            eps = max(eps, _eps_of_products(model, got.device))
-        if torch.is_autocast_enabled(got.device.type) and got.dtype != torch.float64:
-            eps = torch.finfo(torch.get_autocast_dtype(got.device.type)).eps
+        eps = _precision(model, got, losses)
         allowed = (eps**0.5 if rtol is None else rtol) * size
         allowed += min(10 * eps, 1e-3) * max(sizes) if atol is None else atol
         error = float((got - want).abs().max()) if got.numel() else 0.0

@@ -59,7 +59,7 @@ class WeightedSum(RowReduction):
         self.set_weights(weights)
 
     def set_weights(self, weights: BatchWeights) -> None:
-        """Use other weights, unless the uses so far cannot take them."""
+        """Replace the weights. Raise if an op that has already run cannot take the new ones."""
         for use in self._pending:
             _check(weights, *use)
         numbers, batch = weights.numbers(), self.batch
@@ -151,10 +151,8 @@ class WeightedSum(RowReduction):
             )
         ones = ExampleValues(torch.ones((), dtype=torch.bool, device="cpu"), 0, "")
         every = dict.fromkeys(range(len(weights.names)), ones)
-        numbers, self.uniform_weights = (
-            self.uniform_weights,
-            dict.fromkeys(self.uniform_weights, 1.0),
-        )
+        numbers = self.uniform_weights
+        self.uniform_weights = dict.fromkeys(numbers, 1.0)
         self._use_weights(BatchWeights(weights.names, every, {}, self.batch.checks))
         self.is_ready = True  # such a backward teaches nothing, so there is nothing to check
         try:

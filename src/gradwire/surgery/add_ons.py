@@ -126,6 +126,7 @@ def append_units(
         place: _new_entries(name, getattr(*place), axes[place], saved.get(name))
         for name, place in places.items()
     }
+    _refuse_twice(new)
 
     def fill() -> None:
         for place, (mask, values) in new.items():
@@ -133,6 +134,28 @@ def append_units(
             tensor.masked_scatter_(mask.mask().to(tensor.device), values.to(tensor.device))
 
     return widen(model, resizes, uneven, inputs, fill)
+
+
+def _refuse_twice(new: Mapping[TensorPlace, tuple[EntryMask, Tensor]]) -> None:
+    """Raise if the add-on is already loaded: each layer then has a copy of its largest unit."""
+
+    def by_feature(tensor: Tensor, dim: int) -> Tensor:
+        return tensor.detach().movedim(dim, 0).flatten(1)
+
+    has_weights = False
+    for place, (mask, values) in new.items():
+        if mask.dim is None or values.ndim < 2:
+            continue
+        present, added = by_feature(getattr(*place), mask.dim), by_feature(values, mask.dim)
+        largest = added[added.abs().amax(1).argmax()].to(present.device)
+        if not (present == largest).all(1).any():
+            return
+        has_weights |= bool(largest.any())
+    if has_weights:
+        raise GradwireError(
+            "The model already has this add-on's units, and a second copy would double their "
+            "effect. Load each add-on once, into a model that lacks it."
+        )
 
 
 def _axes_by_tensor(

@@ -95,7 +95,7 @@ def _check_shape(label: str, shape: Shape, examples: int, tokens: int) -> None:
     if shape[0] != examples or (by_token and shape[1] != tokens):
         raise RoutingError(
             f"{label} was given shape {tuple(shape)}, but the batch has {examples} "
-            f"examples{f' of {tokens} tokens' if by_token else ''}. Give one value for each, "
-            "repeated if beam search repeats them. If examples lie along another axis of the "
-            "first input, set batch_dim."
+            f"examples{f' of {tokens} tokens' if by_token else ''}. Give one weight or label "
+            "for each, repeated if beam search repeats them. If examples lie along another axis "
+            "of the first input, set batch_dim."
         )

@@ -1,6 +1,7 @@
 """Measure the gradient of each row that a `Trainer` trains on."""
 
 from collections.abc import Callable, MutableMapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -15,7 +16,6 @@ from gradwire.integrations.loss_factor import LossFactors
 from gradwire.integrations.probing import Folder, ProbeRun, check_folder
 from gradwire.integrations.score_table import Id
 from gradwire.integrations.transformers.batches import collating_columns, for_model, setting
-from gradwire.integrations.transformers.documents import check_attention
 from gradwire.integrations.transformers.library import check_trainer, transformers
 from gradwire.integrations.transformers.row_ids import (
     NUMBERS,
@@ -25,7 +25,11 @@ from gradwire.integrations.transformers.row_ids import (
     ids_in,
 )
 from gradwire.integrations.transformers.trl import trl_trainers
-from gradwire.integrations.transformers.unsupported import balancing_advice, check_settings
+from gradwire.integrations.transformers.unsupported import (
+    balancing_advice,
+    check_attention,
+    check_settings,
+)
 from gradwire.torch_compat.hf_trainer import check_trainer_names
 from gradwire.torch_compat.patching import wrap
 
@@ -103,14 +107,24 @@ class TrainerProbe(Handle):
             check_attention(trainer.model)
             packed = inputs[self._main], owners
         losses: list[Tensor] = []
+        ranks = 1  # what the loss has been multiplied by, to undo DDP's mean
+
+        def usual_loss(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            nonlocal ranks
+            if trainer.args.average_tokens_across_devices:
+                ranks = trainer.accelerator.num_processes // trainer.get_tp_size()
+            return inner(*args, **kwargs)
 
         def backward(inner: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
             losses.append(loss.detach())
-            each.loss_factor = self._factor(loss, kwargs)
+            each.loss_factor = self._factor(loss, ranks, kwargs)
             return inner(loss, **kwargs)
 
-        undo = wrap(trainer.accelerator, "backward", backward)
+        undo = ExitStack()
         try:
+            undo.callback(wrap(trainer.accelerator, "backward", backward))
+            # Only this method scales by the ranks. A subclass's may call it, or may not.
+            undo.callback(wrap(transformers.Trainer, "compute_loss", usual_loss))
             step = trainer.state.global_step + 1
             with self._run.batch(step, given, len(self.ids), packed) as each:
                 loss = inner(model, given, *args, **kwargs)
@@ -119,7 +133,7 @@ class TrainerProbe(Handle):
                 raise RoutingError(f"{error} {advice}") from None
             raise
         finally:
-            undo()
+            undo.close()
         if len(losses) != 1:
             raise GradwireError(
                 f"training_step called self.accelerator.backward {len(losses)} times, so the rows' "
@@ -131,11 +145,9 @@ class TrainerProbe(Handle):
             self._run.write()
         return loss
 
-    def _factor(self, loss: Tensor, options: dict[str, Any]) -> float:
-        """Return the factor of what `Accelerator.backward` makes of a loss, but for its scaler."""
-        trainer = self._trainer
-        ranks = trainer.accelerator.num_processes // trainer.get_tp_size()
-        factor = self._factors.of(loss, ranks if trainer.args.average_tokens_across_devices else 1)
+    def _factor(self, loss: Tensor, ranks: int, options: dict[str, Any]) -> float:
+        """Return the factor of the loss that `Accelerator.backward` runs, without a loss scale."""
+        trainer, factor = self._trainer, self._factors.of(loss, ranks)
         if not trainer.is_deepspeed_enabled:
             return factor / int(trainer.accelerator.gradient_accumulation_steps)
         is_divided = options.get("scale_wrt_gas", True)
@@ -183,7 +195,7 @@ def probe_trainer(
         path: A new folder for Parquet files, or that of the run which is resumed. They have the
             columns `step` and `id`, and those of `norm`, `dot` and `projection` that you ask for.
         ids: A column of integers or strings. By default, a row's id is its place in the dataset.
-        options: Those of `probe.batch`, but for `groups`. `dot` may also be a function without
+        options: Those of `probe.batch`, except for `groups`. `dot` may also be a function without
             arguments, which is called before each optimizer step's first batch.
 
     Returns:

@@ -14,16 +14,18 @@ from gradwire.integrations.route_sources import (
     RouteSources,
     Source,
     Sources,
-    argument_name,
     read,
     summary_scalars,
 )
 from gradwire.integrations.transformers.batches import collating_columns, for_model
-from gradwire.integrations.transformers.documents import check_attention
 from gradwire.integrations.transformers.library import check_trainer
 from gradwire.integrations.transformers.trl import answers_per_row, generates, prepare_trl
 from gradwire.integrations.transformers.trl_completions import CompletionRouting
-from gradwire.integrations.transformers.unsupported import balancing_advice, check_settings
+from gradwire.integrations.transformers.unsupported import (
+    balancing_advice,
+    check_attention,
+    check_settings,
+)
 from gradwire.routing import Router, Split
 from gradwire.routing.batch import follow_rows_of
 from gradwire.torch_compat.hf_trainer import check_trainer_names
@@ -89,13 +91,7 @@ class _TrainerRouting(Handle):
         self._main: str = getattr(trainer.model, "main_input_name", "input_ids")
         self._tokens = tokens or self._main
         self._summary: dict[str, float] = {}
-        # The collator reads the rows, and puts the values in the batch under keys of our own.
-        self._columns: dict[str, Source] = {}
-        for (argument, name), source in routes.sources.items():
-            if isinstance(source, str) or callable(source):
-                routes.sources[argument, name] = key = f"gradwire {argument_name(argument, name)}"
-                self._columns[key] = source
-
+        self._columns = routes.move_to_columns()
         _routed.add(trainer)
         self._undo.callback(_routed.discard, trainer)
         methods: list[tuple[str, Callable[..., Any]]] = []
@@ -135,7 +131,8 @@ class _TrainerRouting(Handle):
                 "In get_train_dataloader, collate with self.data_collator."
             )
         of = None if self._tokens == self._main else read(self._tokens, inputs)
-        owners, values, given = None, dict(inputs), self._for_model(inputs)
+        owners, values = None, dict(inputs)
+        given = for_model(inputs, self._main, self._columns)
         if self._columns and is_packed(inputs):
             check_attention(self._trainer.model)
             owners, values = by_document(inputs, list(self._columns))
@@ -156,9 +153,6 @@ class _TrainerRouting(Handle):
         scaler = self._trainer.accelerator.scaler
         self._summary = summary_scalars(self._router, scaler) if _will_log(self._trainer) else {}
         return loss
-
-    def _for_model(self, inputs: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-        return for_model(inputs, self._main, self._columns)
 
     def _log(self, inner: Callable[..., Any], logs: dict[str, Any], *args: Any, **kw: Any) -> Any:
         return inner(logs | self._summary if "loss" in logs else logs, *args, **kw)

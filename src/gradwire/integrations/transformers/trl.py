@@ -1,4 +1,4 @@
-"""What `route_trainer` does for TRL's trainers. It does not import TRL for any other trainer."""
+"""How TRL's trainers make their batches. This does not import TRL for any other trainer."""
 
 import sys
 from contextlib import ExitStack
@@ -8,19 +8,18 @@ from typing import Any
 import torch
 
 from gradwire.core.errors import RoutingError
-from gradwire.engine.custom_ops.registry import register_op
 from gradwire.integrations.collating import Collate
 from gradwire.integrations.route_sources import Source
-from gradwire.integrations.transformers.documents import check_attention
 from gradwire.integrations.transformers.trl_packing import pack_with_columns
+from gradwire.integrations.transformers.unsupported import check_attention
 from gradwire.torch_compat.other_libraries import require_names
 
 _PAIRED = {"DPOTrainer", "RewardTrainer"}
 """Their batches hold each row's chosen answer, and then each row's rejected one."""
 _GENERATING = {"GRPOTrainer", "RLOOTrainer"}
 _FUSED = {"SFTTrainer", "DPOTrainer", "KTOTrainer", *_GENERATING}
-"""They compute log-probabilities in a custom function."""
-_SUPPORTED = {"_BaseTrainer", "BaseTrainer", *_FUSED, *_PAIRED}
+"""They compute log-probabilities in a custom function, which the engine knows by its name."""
+_SUPPORTED = _FUSED | _PAIRED
 _LOSSES_BY_PAIR = """
     apo_down apo_zero bco_pair discopop exo_pair hinge ipo nca_pair robust sft sigmoid sigmoid_norm
     sppo_hard udpo
@@ -28,34 +27,37 @@ _LOSSES_BY_PAIR = """
 """The loss types of `DPOTrainer` in which no pair's term reads another pair."""
 
 
-def _trl_classes(trainer: Any) -> set[str]:
-    return {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")}
+def trl_trainers(trainer: Any) -> set[str]:
+    """Return the names of TRL's trainers of which this is one."""
+    names = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")}
+    return names - {"_BaseTrainer", "BaseTrainer"}
 
 
 def generates(trainer: Any) -> bool:
     """Whether the trainer learns from completions that it generates."""
-    return bool(_trl_classes(trainer) & _GENERATING)
+    return bool(trl_trainers(trainer) & _GENERATING)
 
 
 def answers_per_row(trainer: Any) -> int:
     """Return how many times over the trainer's batches have their rows."""
-    return 2 if _trl_classes(trainer) & _PAIRED else 1
+    return 2 if trl_trainers(trainer) & _PAIRED else 1
 
 
 def prepare_trl(
     trainer: Any, columns: dict[str, Source], allows_mixing: bool, undo: ExitStack
 ) -> None:
-    """Register TRL's loss, and put `columns` through packing. Their sources may be replaced."""
-    if not (classes := _trl_classes(trainer)):
-        return
+    """Check a trainer of TRL's, and put `columns` through its packing.
+
+    Packing stores each value in the dataset under its key, so `columns` is edited to read that.
+    """
+    classes = trl_trainers(trainer)
     if unsupported := classes - _SUPPORTED:
         raise RoutingError(
             f"route_trainer does not know how TRL's {min(unsupported)} makes batches from rows. "
-            f"Use one of {', '.join(sorted(_FUSED | _PAIRED))}."
+            f"Use one of {', '.join(sorted(_SUPPORTED))}."
         )
     if classes & _FUSED:
-        require_names("trl", trl := sys.modules["trl"], "kernels.ChunkedLogProbFunction")
-        undo.callback(register_op(trl.kernels.ChunkedLogProbFunction).remove)
+        require_names("trl", sys.modules["trl"], "kernels.ChunkedLogProbFunction")
     if columns and "DPOTrainer" in classes and not allows_mixing:
         _check_loss_types(trainer.args.loss_type)
     if columns and "SFTTrainer" in classes and has_packed(trainer):
@@ -77,7 +79,7 @@ def _check_loss_types(given: str | list[str]) -> None:
 def truncation(trainer: Any) -> slice | None:
     """Return the tokens that an `SFTTrainer` has kept of each row, if it has cut long ones."""
     args = trainer.args
-    if "SFTTrainer" not in _trl_classes(trainer) or args.packing or args.max_length is None:
+    if "SFTTrainer" not in trl_trainers(trainer) or args.packing or args.max_length is None:
         return None
     is_end = getattr(args, "truncation_mode", None) == "keep_end"
     return slice(-args.max_length, None) if is_end else slice(args.max_length)
@@ -111,12 +113,7 @@ class _PairCollator:
 
 def for_pairs(trainer: Any, collator: Collate, keys: list[str]) -> Collate:
     """Wrap a collator that puts values under `keys`, if the trainer's rows are pairs."""
-    return _PairCollator(collator, keys) if _trl_classes(trainer) & _PAIRED else collator
-
-
-def trl_trainers(trainer: Any) -> set[str]:
-    """Return the names of TRL's trainers of which this is one."""
-    return _trl_classes(trainer) - {"_BaseTrainer", "BaseTrainer"}
+    return _PairCollator(collator, keys) if trl_trainers(trainer) & _PAIRED else collator
 
 
 def has_packed(trainer: Any) -> bool:

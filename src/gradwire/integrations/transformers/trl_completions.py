@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradwire.core.errors import RoutingError
 from gradwire.integrations.collating import row_value
-from gradwire.integrations.route_sources import RouteSources, Source, read
+from gradwire.integrations.route_sources import RouteSources, Source, label_of, read
 from gradwire.integrations.transformers.trl_generation import (
     GENERATE,
     Generation,
@@ -93,7 +93,7 @@ class CompletionRouting:
 
 
 def _values(source: Source, key: str, rows: list[dict[str, Any]]) -> Tensor:
-    label = source if isinstance(source, str) else key
+    label = label_of(key, source)
     values = [row_value(read(source, row), label) for row in rows]
     if any(value.ndim for value in values):
         raise RoutingError(f"{label!r} is a list for one completion. Give one value for each.")

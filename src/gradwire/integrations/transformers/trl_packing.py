@@ -15,13 +15,13 @@ from weakref import WeakKeyDictionary
 from gradwire.core.errors import RoutingError
 from gradwire.core.extras import require
 from gradwire.integrations.collating import row_value, wrong_length
-from gradwire.integrations.route_sources import Source, read
+from gradwire.integrations.route_sources import Source, label_of, read
 from gradwire.integrations.transformers.library import transformers
 from gradwire.torch_compat.hf_trainer import PREPARE_DATASET, SFT_MODULE, check_packing_names
 from gradwire.torch_compat.other_libraries import changed_library
 from gradwire.torch_compat.patching import wrap
 
-_packed: WeakKeyDictionary[Any, tuple[dict[str, Any], Any]] = WeakKeyDictionary()
+_preparations: WeakKeyDictionary[Any, tuple[dict[str, Any], Any]] = WeakKeyDictionary()
 """By trainer: the arguments with which it prepared its training data, and what came out."""
 
 
@@ -30,7 +30,7 @@ def _prepare(inner: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any)
     given = dict(inspect.signature(inner).bind(trainer, *args, **kwargs).arguments)
     if given.get("dataset_name") == "train":
         del given["self"]
-        _packed[trainer] = given, prepared
+        _preparations[trainer] = given, prepared
     return prepared
 
 
@@ -57,26 +57,26 @@ wrap(transformers.Trainer, "__init_subclass__", _on_subclass)
 
 def given_dataset(trainer: Any) -> Any:
     """Return the dataset from which an `SFTTrainer` has prepared its present one, or `None`."""
-    given, prepared = _packed.get(trainer, ({}, None))
+    given, prepared = _preparations.get(trainer, ({}, None))
     return given["dataset"] if prepared is trainer.train_dataset else None
 
 
 def was_seen_preparing(trainer: Any) -> bool:
     """Whether an `SFTTrainer` has prepared its training data since this file was imported."""
-    return trainer in _packed
+    return trainer in _preparations
 
 
 def prepare_again(trainer: Any, dataset: Any) -> Any:
     """Prepare, in place of `given_dataset`, one that has further columns. It is not packed."""
-    return _prepared(trainer, _packed[trainer][0] | {"dataset": dataset})
+    return _prepared(trainer, _preparations[trainer][0] | {"dataset": dataset})
 
 
 def _prepared(trainer: Any, arguments: dict[str, Any]) -> Any:
-    remembered = _packed[trainer]
+    remembered = _preparations[trainer]
     try:
         return getattr(trainer, PREPARE_DATASET)(**arguments)
     finally:
-        _packed[trainer] = remembered
+        _preparations[trainer] = remembered
 
 
 def pack_with_columns(trainer: Any, columns: Mapping[str, Source]) -> Any:
@@ -92,7 +92,7 @@ def pack_again(
     `dataset` is `given_dataset` with further columns, if the function needs any.
     """
     check_packing_names(trainer)
-    given, prepared = _packed.get(trainer, ({}, None))
+    given, prepared = _preparations.get(trainer, ({}, None))
     if prepared is not trainer.train_dataset:
         raise RoutingError(
             "SFTTrainer's packing has dropped the dataset's columns. Import "
@@ -128,7 +128,7 @@ def _are_alike(own: Any, theirs: Any) -> bool:
 def _for_each_token(row: Mapping[str, Any], columns: Mapping[str, Source]) -> dict[str, Any]:
     found, length = {}, len(row["input_ids"])
     for key, source in columns.items():
-        label = source if isinstance(source, str) else key
+        label = label_of(key, source)
         value = row_value(read(source, row), label)
         if value.ndim and len(value) != length:
             raise wrong_length(label, len(value), length, "input_ids")

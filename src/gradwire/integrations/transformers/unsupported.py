@@ -4,6 +4,7 @@ from typing import Any
 
 from gradwire.core.errors import RoutingError
 from gradwire.integrations.route_sources import unsupported_parallelism
+from gradwire.torch_compat.hf_trainer import attention_implementation
 
 
 def check_settings(trainer: Any) -> None:
@@ -17,6 +18,15 @@ def check_settings(trainer: Any) -> None:
         raise unsupported_parallelism("nn.DataParallel")
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
         raise unsupported_parallelism("FSDP1")
+
+
+def check_attention(model: Any) -> None:
+    """Refuse packing under an attention whose mask routing cannot read."""
+    if (name := attention_implementation(model)) not in (None, "sdpa"):
+        raise RoutingError(
+            f"Routing cannot check that attn_implementation={name!r} keeps packed documents apart. "
+            "Load the model with attn_implementation='sdpa'."
+        )
 
 
 def balancing_advice(trainer: Any) -> str:
