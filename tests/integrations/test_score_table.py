@@ -53,8 +53,8 @@ def contents(folder):
 
 
 def in_a_process(function, *args, **kwargs):
-    """Return the exit code. A forked process could hang on the threads of earlier tests."""
-    process = multiprocessing.get_context("spawn").Process(None, function, None, args, kwargs)
+    """Return the exit code. A fork of this process could hang on the threads of earlier tests."""
+    process = multiprocessing.get_context("forkserver").Process(None, function, None, args, kwargs)
     process.start()
     process.join(300)
     process.kill()

@@ -171,7 +171,10 @@ def timm(name, model, pixels=32, **options):
 
 
 def _resnet18():
-    return pytest.importorskip("torchvision").models.resnet18(num_classes=5)
+    model = pytest.importorskip("torchvision").models.resnet18()
+    model.layer3 = model.layer4 = nn.Identity()  # they are like `layer2`, but 20 times as large
+    model.fc = nn.Linear(128, 5)
+    return model
 
 
 image("torchvision ResNet-18", _resnet18)

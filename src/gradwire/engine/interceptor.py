@@ -31,7 +31,7 @@ class PlainForwards(Protocol):
         """See `gates.AtGate`."""
 
 
-class _Attachment(Protocol):
+class _Owner(Protocol):
     """What an interceptor reads of its `ModelAttachment`."""
 
     model: TrackedModel
@@ -50,7 +50,7 @@ class CallInterceptor:
     """Shows one module's calls to the attachment's open mode."""
 
     def __init__(
-        self, attachment: _Attachment, name: str, module: nn.Module, gates: list[SlotGates]
+        self, attachment: _Owner, name: str, module: nn.Module, gates: list[SlotGates]
     ) -> None:
         self._attachment, self._label, self._gates = attachment, describe(name, module), gates
         self.fsdp_units: set[nn.Module] = set()  # those that have `after_unshard` as a hook
