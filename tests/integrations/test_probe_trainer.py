@@ -302,9 +302,10 @@ def test_sft_with_lora_in_its_default_precision(more, tmp_path):
 
 
 @compiled_routing
-def test_sft_with_a_compiled_model(tmp_path):
-    data, more = r.rows(4), {"torch_compile_backend": "aot_eager", "pad_to_multiple_of": 16}
-    trainer = sft(r.gpt2(), data, tmp_path, max_steps=2, **more)
+def test_sft_with_a_compiled_block(tmp_path):
+    data = r.rows(4)
+    trainer = sft(r.gpt2(), data, tmp_path, max_steps=2, pad_to_multiple_of=16)
+    trainer.model.transformer.h[0].compile(backend="aot_eager")
     assert len(train_and_check(trainer, data, tmp_path)) == 4
 
 
