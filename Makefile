@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 TORCHES := 2.9.1 2.13.0
 # The CPU build of 2.13.0 cannot load torchvision, so those tests skip there.
 # The oldest torch comes with the oldest libraries that the extras allow.
-WITH_2.9.1 := torchvision==0.24.1 torchao==0.15.0 timm rich==13.8.0 jinja2==3.1.0 plotly==5.20.0 tensorboard==2.18.0 lightning==2.6.0
+WITH_2.9.1 := torchvision==0.24.1 torchao==0.15.0 timm rich==13.8.0 jinja2==3.1.6 plotly==5.20.0 tensorboard==2.18.0 lightning==2.6.0
 
 .PHONY: demo test test-fast test-device test-latest lock test-torch $(TORCHES:%=test-torch-%) lint bench docs api
 

@@ -16,11 +16,14 @@ from tests.example_gradients import reference
 
 pytestmark = [pytest.mark.two_ranks, pytest.mark.usefixtures("float64")]
 
+v_shaped = pytest.mark.skipif(
+    torch.__version__ < "2.10", reason="this schedule sends to its own rank, which gloo cannot do"
+)
 SCHEDULES = [
     "ScheduleGPipe",
     "Schedule1F1B",
     "ScheduleInterleavedZeroBubble",
-    "ScheduleZBVZeroBubble",
+    pytest.param("ScheduleZBVZeroBubble", marks=v_shaped),
 ]
 EXAMPLES, MICROBATCHES = 8, 4
 
@@ -207,6 +210,7 @@ def test_a_stages_module_is_refused_as_the_model():
         pipeline.step(draw())
 
 
+@v_shaped
 def test_bad_requests_are_refused():
     pipeline = Pipeline("ScheduleZBVZeroBubble")
     with pytest.raises(gw.GradwireError, match="2 of the pipeline's stages"):
@@ -238,9 +242,10 @@ class Flip(nn.Module):
 def forward_alone(stage, router, x):
     """Run a stage's forward as a schedule would. A real one would leave the other rank waiting."""
     stage.args_recv_info, stage._runtime_validate = {0: ()}, False
+    stage._validate_fwd_input = stage._validate_fwd_outputs = lambda *_: None  # in torch 2.9
     stage._retrieve_recv_activations = lambda number: (x,)
     with router.batch({"early": [1, 0]}):
-        return stage.forward_one_chunk(0, (x,))
+        return stage.forward_one_chunk(0, (x,), {})
 
 
 @pytest.mark.parametrize(

@@ -198,3 +198,17 @@ def test_a_module_that_is_added_before_sharding():
         before = s.values(model.append(nn.Linear(3, 3)))
         s.train(fsdp(model), s.adamw(model))
         assert torch.equal(whole(model[3].weight), before["3.weight"])
+
+
+def test_an_unrelated_sharded_model_trains_beside_a_held_one():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+    held, other = (fully_shard(nn.Linear(4, 4), mesh=mesh) for _ in range(2))
+    expected = other.weight.full_tensor().detach() - 2
+    with gw.prune(held, gw.in_features("", [1])):
+        for model in (held, other):
+            model(torch.ones(2, 4)).sum().backward()
+        torch.optim.SGD(other.parameters(), 1).step()
+    torch.testing.assert_close(other.weight.full_tensor(), expected)

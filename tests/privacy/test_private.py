@@ -166,6 +166,8 @@ MODELS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_language_models(name):
+    if "grouped_mm" in name and torch.__version__ < "2.11":
+        pytest.skip("transformers then reads the activations' pointers, which gw.private refuses")
     plain = MODELS[name]().eval()
     model = copy.deepcopy(plain)
     private, optimizer = attach(model)

@@ -143,6 +143,8 @@ def outcome(function, ranks, operand, axis):
 
 @pytest.mark.parametrize("name", slow_except(CALLS, "addr", "as_strided, windows", "gather, int32"))
 def test_a_rule_agrees_with_the_jacobian(name):
+    if name == "narrow_copy" and torch.__version__ < "2.10":
+        pytest.skip("this torch has no derivative for it")
     function, *ranks = CALLS[name]
     for operand, rank in enumerate(ranks):
         for axis in range(rank):

@@ -18,7 +18,8 @@ def test_the_nodes_of_conversions():
     whole = DTensor.from_local(torch.ones(3, 2, requires_grad=True), mesh, [Shard(1)])
     assert is_node_of(whole.grad_fn, dtensor.from_local_function())
     assert dtensor.source_layout(whole.grad_fn) is None
-    assert dtensor.source_layout(whole.to_local().grad_fn) == (mesh, (Shard(1),), (3, 4))
+    part = whole.to_local()  # in torch 2.9, a node dies with its tensor
+    assert dtensor.source_layout(part.grad_fn) == (mesh, (Shard(1),), (3, 4))
     term = whole.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
     assert dtensor.source_layout(term.grad_fn)[1] == (Partial(),)
 

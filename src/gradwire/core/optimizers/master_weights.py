@@ -30,10 +30,17 @@ def equal_copies(others: Iterable[Tensor], tensor: Tensor, zeros: EntryMask | No
         if is_sharded(other) != is_sharded(tensor) or other.is_meta or tensor.is_meta:
             continue
         for part in [other] if other.shape == tensor.shape else _places(other, tensor, zeros):
-            differs = part.detach().to(tensor.device, tensor.dtype) != tensor
-            if not local(entries.zeroed(differs, zeros) if zeros else differs).any():
+            rounded = part.detach().to(tensor.device, tensor.dtype)
+            if torch.equal(_own_values(rounded, zeros), _own_values(tensor, zeros)):
                 found.append(part)
     return found
+
+
+def _own_values(tensor: Tensor, zeros: EntryMask | None) -> Tensor:
+    """Return this rank's entries, with those in `zeros` at zero."""
+    if zeros:
+        entries.zero_(tensor := tensor.detach().clone(), zeros)
+    return local(tensor)
 
 
 def _places(flat: Tensor, tensor: Tensor, zeros: EntryMask | None) -> Iterator[Tensor]:
@@ -72,7 +79,7 @@ def find_master(step: GuardedStep, tensor: Tensor, zeros: EntryMask | None) -> T
 
 def _is_distinctive(tensor: Tensor, zeros: EntryMask | None) -> bool:
     """Whether the values vary. Many unrelated tensors are all zeros or all ones."""
-    values = local(entries.zeroed(tensor.detach(), zeros) if zeros else tensor)
+    values = _own_values(tensor, zeros)
     values = values[values != 0]
     return bool((values != values[:1]).any())
 
