@@ -48,8 +48,7 @@ def test_a_projection_does_not_depend_on_the_batch(float64, method):
         r.close(each.projections, r.projections(stacks, 12, seed)[rows])
 
 
-@pytest.mark.parametrize("width", [3, 200], ids=["small", "large"])
-def test_a_complex_entry_is_projected_as_two_real_ones(width, method):
+def check_complex_projections(width):
     model = nn.Linear(width, width, dtype=torch.complex128)
     x = torch.randn(3, 2, width, dtype=torch.complex128)
 
@@ -58,6 +57,14 @@ def test_a_complex_entry_is_projected_as_two_real_ones(width, method):
 
     found = r.run(gw.per_example(model), losses, project=6).projections
     r.close(found, r.projections(r.by_example(model, losses), 6))
+
+
+def test_a_complex_entry_is_projected_as_two_real_ones(method):
+    check_complex_projections(200)
+
+
+def test_complex_entries_in_a_count_sketch():
+    check_complex_projections(3)  # without `method`, which turns the sketch off
 
 
 def test_documents_of_very_different_lengths(float64, method):

@@ -1,6 +1,7 @@
 """Several growths, and their files loaded in any order, against the model with others at zero."""
 
 import copy
+import itertools
 import pickle
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def test_any_subset_in_any_order(name, tmp_path):
     gw.save_region(model, regions["a"], tmp_path / "a", values=True)
     back = gw.cut(model, list(regions.values()))
     torch.testing.assert_close(back.state_dict(), base.state_dict(), rtol=0, atol=0)
-    for order in ["ab", "ca", "b", "cba"]:
+    for order in [*itertools.permutations("abc", 2), "b", "cab"]:
         built, reference = copy.deepcopy(base), copy.deepcopy(model)
         loaded = [gw.load_region(tmp_path / key, into=built, grow=True) for key in order]
         zero(reference, [region for key, region in regions.items() if key not in order])
